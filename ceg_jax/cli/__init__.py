@@ -1,0 +1,83 @@
+"""The `ceg` command. Each subcommand is a module with `add_arguments` and `run`, imported only when called."""
+
+import argparse
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from ceg_jax.errors import UserError
+
+COMMANDS = {
+    "train": "train the teacher, label the stories, train CEG and test it",
+    "evaluate": "score a model, or a file of endings",
+    "generate": "write a story's events and its ending",
+    "import": "turn a checkpoint of the authors' release into a saved model",
+    "export": "write a saved model for PyTorch",
+    "parity": "check that this is the model that PyTorch computes",
+    "sweep": "run ablations over several seeds",
+    "compare": "put systems in one table, with significance",
+    "report": "write an HTML page of scores, curves and stories",
+    "score-events": "score a model's events on GLUCOSE's test key",
+    "cloze": "measure Story Cloze accuracy",
+    "sheet": "make a blind sheet for human raters",
+    "ratings": "read the raters' sheets back",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status."""
+    _log_to_stderr()
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        print(f"error: {place}{error.strerror or error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
+    return 2
+
+
+def _dispatch(argv: list[str]) -> int:
+    listing = "\n".join(f"  {name:14}{summary}" for name, summary in COMMANDS.items())
+    parser = Parser(
+        prog="ceg",
+        description="Infer the causal events behind a story and write its ending.",
+        epilog=f"commands:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=version("ceg-jax"))
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="`ceg COMMAND --help` lists its flags")
+    name = parser.parse_args(argv[:1] or ["--help"]).command
+
+    module = importlib.import_module(f"{__name__}.{'import_' if name == 'import' else name.replace('-', '_')}")
+    command = Parser(prog=f"ceg {name}", description=COMMANDS[name], allow_abbrev=False)
+    module.add_arguments(command)
+    # A command that takes --config.KEY=VALUE says so with a default for `overrides`.
+    if command.get_default("overrides") is None:
+        return module.run(command.parse_args(argv[1:])) or 0
+    args, args.overrides = command.parse_known_args(argv[1:])
+    return module.run(args) or 0
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    logger = logging.getLogger("ceg_jax")
+    logger.handlers = [handler]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False

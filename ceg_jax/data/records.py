@@ -1,0 +1,60 @@
+"""What the readers produce and the rest of the package passes around."""
+
+from dataclasses import dataclass, field
+
+SENTENCE_SLOT = "<sentence>"
+
+
+@dataclass(frozen=True, slots=True)
+class Story:
+    context: tuple[str, ...]
+    ending: str | None = None
+    events: tuple[str, ...] | None = None  # by sentence, then relation
+    origin: str = field(default="the story", compare=False)  # "stories.csv, row 3", for messages
+
+
+@dataclass(frozen=True, slots=True)
+class Relation:
+    name: str
+    type: str
+    prompt: str  # holds SENTENCE_SLOT once
+
+    def prompt_for(self, sentence: str) -> str:
+        return self.prompt.replace(SENTENCE_SLOT, sentence_in_prompt(sentence))
+
+
+@dataclass(frozen=True, slots=True)
+class Statement:
+    relation: str  # a Relation's name
+    event: str
+
+
+@dataclass(frozen=True, slots=True)
+class KnowledgeRow:
+    """One example for the teacher: a whole story, one of its sentences, and what is stated about that sentence."""
+
+    story: tuple[str, ...]
+    sentence: int
+    statements: tuple[Statement, ...]
+    origin: str = field(default="the knowledge", compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    """A line of predictions.jsonl."""
+
+    story: tuple[str, ...]
+    target: str | None
+    ending: str
+    relations: tuple[str, ...] = ()
+    events: tuple[str, ...] = ()  # by sentence, then relation
+    samples: tuple[str, ...] = ()  # every sampled ending, when sampling
+
+
+def sentence_in_prompt(sentence: str) -> str:
+    """Strips a sentence and drops its trailing punctuation, as the authors' release does."""
+    sentence = sentence.strip()
+    end = len(sentence)
+    while end and not sentence[end - 1].isalnum():
+        end -= 1
+    return sentence[:end]

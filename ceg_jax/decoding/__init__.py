@@ -1,0 +1,1 @@
+"""One search, for events and for endings."""

@@ -1,0 +1,5 @@
+"""The one error that reaches a user without a traceback."""
+
+
+class UserError(Exception):
+    """A mistake that the user can put right. The message names the file, the row and the cause."""

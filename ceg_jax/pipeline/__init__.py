@@ -1,0 +1,1 @@
+"""The stages and experiments, composed from the packages below."""

@@ -1,0 +1,1 @@
+"""The authors' checkpoints and the PyTorch twin: the only package that imports torch."""

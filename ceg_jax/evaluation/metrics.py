@@ -1,0 +1,95 @@
+"""BLEU and DISTINCT as the paper computes them: cased, on spaCy's English tokens, with no smoothing."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from ceg_jax.errors import UserError
+
+ORDERS = (1, 2, 3, 4)
+BLEU_KEYS = tuple(f"bleu_{n}" for n in ORDERS)
+DISTINCT_KEYS = tuple(f"distinct_{n}" for n in ORDERS)
+SCORE_KEYS = BLEU_KEYS + DISTINCT_KEYS
+
+Tokens = tuple[str, ...]
+
+# The columns of a story's BLEU statistics. Their sums over any set of stories determine that set's BLEU.
+_MATCHES, _TOTALS, _TARGET_LENGTH = slice(0, 4), slice(4, 8), 8
+_STATISTICS = 9
+
+
+def score_endings(endings: Iterable[str], targets: Iterable[str]) -> dict[str, float]:
+    """Returns `bleu_1` to `bleu_4` and `distinct_1` to `distinct_4`, from 0 to 100, reading each argument once."""
+    sums = np.zeros(_STATISTICS, np.int64)
+    seen: list[set[Tokens]] = [set() for _ in ORDERS]
+    for ending, target in _token_pairs(endings, targets):
+        sums += _statistics(ending, target)
+        for n, distinct in zip(ORDERS, seen, strict=True):
+            distinct.update(ngrams(ending, n))
+    shares = [100 * len(distinct) / max(total, 1) for distinct, total in zip(seen, sums[_TOTALS], strict=True)]
+    return {key: float(score) for key, score in zip(SCORE_KEYS, [*bleu(sums), *shares], strict=True)}
+
+
+def bleu_statistics(endings: Iterable[str], targets: Iterable[str]) -> np.ndarray:
+    """Returns [stories, 9] counts: clipped matches and n-grams for each order, then the target's length."""
+    return np.array([_statistics(ending, target) for ending, target in _token_pairs(endings, targets)], np.int64)
+
+
+def bleu(sums: np.ndarray) -> np.ndarray:
+    """Turns summed statistics [..., 9] into BLEU-1 to BLEU-4 [..., 4].
+
+    sacreBLEU has the same formula for one corpus at a time; the bootstrap needs it for thousands at once.
+    """
+    matches, totals = sums[..., _MATCHES], np.maximum(sums[..., _TOTALS], 1)
+    brevity = np.minimum(0, 1 - sums[..., _TARGET_LENGTH, None] / totals[..., :1])
+    with np.errstate(divide="ignore"):  # an order without a match makes the score 0
+        precision = np.cumsum(np.log(matches / totals), axis=-1) / ORDERS
+    return 100 * np.exp(brevity + precision)
+
+
+def tokenize(text: str) -> Tokens:
+    """Splits as the paper's scorer does. A run of spaces inside the text is a token too."""
+    return tuple(token.text for token in _tokenizer()(text.strip()))
+
+
+def ngrams(tokens: Tokens, n: int) -> Counter[Tokens]:
+    return Counter(tokens[start : start + n] for start in range(len(tokens) - n + 1))
+
+
+def score_title(key: str) -> str:
+    """`bleu_1` is headed BLEU-1."""
+    return key.upper().replace("_", "-")
+
+
+def _statistics(ending: Tokens, target: Tokens) -> list[int]:
+    matches = [(ngrams(ending, n) & ngrams(target, n)).total() for n in ORDERS]
+    totals = [max(len(ending) - n + 1, 0) for n in ORDERS]
+    return [*matches, *totals, len(target)]
+
+
+def _token_pairs(endings: Iterable[str], targets: Iterable[str]) -> Iterator[tuple[Tokens, Tokens]]:
+    if isinstance(endings, str) or isinstance(targets, str):
+        raise UserError("Endings and targets are each a list of strings, not one string.")
+    ending_count = target_count = 0
+    for ending, target in zip_longest(endings, targets):
+        ending_count += ending is not None
+        target_count += target is not None
+        if ending is not None and target is not None:
+            yield tokenize(ending), tokenize(target)
+        elif ending_count == target_count:
+            raise UserError("An ending or a target is None. Every story needs both to be scored.")
+    if ending_count != target_count:
+        raise UserError(f"There are {ending_count:,} endings for {target_count:,} targets. Each story needs one.")
+    if not ending_count:
+        raise UserError("There are no endings to score.")
+
+
+@cache
+def _tokenizer() -> Any:
+    import spacy  # takes seconds, so only once something is scored
+
+    return spacy.blank("en").tokenizer

@@ -1,0 +1,51 @@
+"""The flags that choose stories, shared by every command that reads them."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ceg_jax.data.records import Story
+from ceg_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from ceg_jax.data.stories import StorySource
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    source: "StorySource"
+    split: str
+    stories: Sequence[Story]
+    available: int  # the split's stories, before --limit
+
+
+def add_data_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    parser.add_argument(
+        "--data", required=required, metavar="PATH", help="stories: a file, a folder, a hub data set, or `sample`"
+    )
+    parser.add_argument(
+        "--split",
+        choices=("train", "dev", "test", "all"),
+        help="default: test where the source has splits of its own, otherwise all",
+    )
+    parser.add_argument("--limit", type=whole_number, default=0, metavar="N", help="the first N stories (0 is all)")
+
+
+def select_stories(args: argparse.Namespace, *, with_endings: bool = True) -> Selection:
+    from ceg_jax.data.stories import read_stories
+
+    source = read_stories(args.data, with_endings=with_endings)
+    split = args.split or ("test" if source.has_splits else "all")
+    stories = source.split(split)
+    if not stories:
+        advice = "." if split == "all" else f" in its {split} split. Choose another with --split, or --split=all."
+        raise UserError(f"{args.data} has no stories{advice}")
+    return Selection(source, split, stories[: args.limit] if args.limit else stories, len(stories))
+
+
+def whole_number(text: str) -> int:
+    """An argparse type for a count or a seed."""
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 0 or more")
+    return int(text)

@@ -1,0 +1,143 @@
+"""CSV and TSV files, as programs write them and as spreadsheets save them again."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+
+from ceg_jax.data.lines import read_lines, tidy
+from ceg_jax.errors import UserError
+
+TABLE_SUFFIXES = (".csv", ".tsv")
+DELIMITERS = ",;\t"
+_HEADER_SEARCH_LINES = 50
+_REPEATED = -1  # stands for the position of a column whose name is used twice
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """A row's cells by column name, in any case or spacing. A cell is always text, stripped and on one line."""
+
+    columns: Mapping[str, int]  # from `column_positions`
+    cells: Sequence[str]
+    origin: str  # "stories.csv, row 3", numbered as a spreadsheet shows it
+
+    def __contains__(self, name: str) -> bool:
+        return column_key(name) in self.columns
+
+    def __getitem__(self, name: str) -> str:
+        position = self.columns.get(column_key(name))
+        if position is None:
+            raise UserError(f"{self.origin}: there is no column {name}.")
+        if position == _REPEATED:
+            raise UserError(f"{self.origin}: more than one column is named {name}. Rename or remove the others.")
+        return tidy(self.cells[position])
+
+
+@dataclass(frozen=True, slots=True)
+class _Header:
+    names: list[str]
+    row: int
+    delimiter: str
+
+
+@lru_cache(maxsize=1024)
+def column_key(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def column_positions(names: Iterable[str]) -> dict[str, int]:
+    positions: dict[str, int] = {}
+    for position, name in enumerate(names):
+        if key := column_key(name):
+            positions[key] = _REPEATED if key in positions else position
+    return positions
+
+
+def read_table(path: Path, required: Sequence[str]) -> Iterator[Row]:
+    """Yields the rows under the header, which is the first row that names every required column.
+
+    Anything above the header is a title. Empty rows and repeats of the header are skipped.
+    """
+    header = _closest_header(path, required)
+    require_columns(header.names, required, f"{path}, row {header.row}")
+    columns = column_positions(header.names)
+    named = len(without_trailing_blanks(header.names))
+    widths = {len(header.names)}
+    first = True
+    for number, cells in read_cells(path, header.delimiter, skip=header.row):
+        if cells == header.names:
+            continue
+        if first:  # some programs end every row but the header with a delimiter
+            widths.add(len(cells))
+            first = False
+        origin = f"{path}, row {number}"
+        if len(cells) < named:
+            raise UserError(f"{origin}: the row is short, with {len(cells)} cells for {named} columns.")
+        if len(cells) > max(widths) or without_trailing_blanks(cells[named:]):
+            raise UserError(
+                f"{origin}: the row has {len(cells)} cells for {named} named columns. "
+                f"Put double quotes around any cell that holds {header.delimiter!r}."
+            )
+        yield Row(columns, cells, origin)
+
+
+def has_columns(path: Path, names: Sequence[str]) -> bool:
+    return not _missing(_closest_header(path, names).names, names)
+
+
+def require_columns(names: Sequence[str], required: Sequence[str], origin: str) -> None:
+    if missing := _missing(names, required):
+        raise UserError(f"{origin}: the header lacks {', '.join(missing)}. It has: {describe_columns(names)}.")
+
+
+def describe_columns(names: Sequence[str]) -> str:
+    shown = ", ".join(repr(name[:40]) for name in names[:10])
+    return f"{shown} and {len(names) - 10} more" if len(names) > 10 else shown or "nothing"
+
+
+def read_cells(path: Path, delimiter: str, *, skip: int = 0) -> Iterator[tuple[int, list[str]]]:
+    """Yields the number and the cells of each row that is not empty, after the first `skip` rows."""
+    lines = read_lines(path)
+    # A title is free text, so its quotes need not pair up as strictly as the data's.
+    number = sum(1 for _ in islice(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), skip))
+    try:
+        for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
+            number += 1
+            if any(map(str.strip, cells)):
+                yield number, cells
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, row {number + 1}: a cell is wrongly quoted or too long ({error}). "
+            'A cell that starts with " must end with one, and any " inside it must be doubled.'
+        ) from error
+
+
+def without_trailing_blanks(cells: list[str]) -> list[str]:
+    end = len(cells)
+    while end and not cells[end - 1].strip():
+        end -= 1
+    return cells[:end]
+
+
+def _missing(names: Sequence[str], required: Sequence[str]) -> list[str]:
+    present = column_positions(names)
+    return [name for name in required if column_key(name) not in present]
+
+
+def _closest_header(path: Path, required: Sequence[str]) -> _Header:
+    """Finds the early row, and the delimiter, that give most of the required names. Counting commas would guess."""
+    head = list(islice(read_lines(path), _HEADER_SEARCH_LINES))
+    candidates = []
+    for delimiter in DELIMITERS:
+        with suppress(csv.Error):  # under the wrong delimiter a whole line is one cell, which may be too long
+            for number, cells in enumerate(csv.reader(head, delimiter=delimiter, skipinitialspace=True), start=1):
+                if any(map(str.strip, cells)):
+                    candidates.append(_Header(cells, number, delimiter))
+    if not candidates:
+        return _Header([], 1, DELIMITERS[0])
+    return min(candidates, key=lambda header: (len(_missing(header.names, required)), header.row, -len(header.names)))

@@ -1,0 +1,155 @@
+"""Stories and knowledge as flat arrays of tokens, in the layout that the model is trained on."""
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ceg_jax.data.ragged import Ragged, offsets_of
+from ceg_jax.data.records import SENTENCE_SLOT, KnowledgeRow, Relation, Story, sentence_in_prompt
+from ceg_jax.data.tokens import BOS, EOS, Tokenizer
+from ceg_jax.errors import UserError
+
+CHUNK = 1024  # examples tokenised at once; bounds the memory held as Python objects
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """One relation, asked of one sentence. Without an event, its sequence ends with the prompt."""
+
+    sentence: str
+    relation: Relation
+    event: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    """One example before it is tokenised."""
+
+    context: Sequence[str]
+    questions: Sequence[Question]
+    ending: str | None
+    origin: str
+
+    @classmethod
+    def of_story(cls, story: Story, relations: Sequence[Relation]) -> "Text":
+        pairs = list(itertools.product(story.context, relations))
+        events = story.events if story.events is not None and relations else [None] * len(pairs)
+        questions = [Question(*pair, event) for pair, event in zip(pairs, events, strict=True)]
+        return cls(story.context, questions, story.ending, story.origin)
+
+    @classmethod
+    def of_knowledge(cls, row: KnowledgeRow, relations: Sequence[Relation]) -> "Text":
+        by_name = {relation.name: relation for relation in relations}
+        sentence = row.story[row.sentence]
+        questions = [Question(sentence, by_name[statement.relation], statement.event) for statement in row.statements]
+        return cls(row.story, questions, None, row.origin)
+
+
+@dataclass(frozen=True)
+class Examples:
+    contexts: Ragged  # s1 </s> s2 </s> ...
+    endings: Ragged  # </s> <s> ending </s>, or empty
+    events: Ragged  # </s> <s> prompt event </s>, of all examples
+    prompt_lengths: np.ndarray  # [events], the two start tokens included
+    event_counts: np.ndarray  # [examples]
+
+    def __len__(self) -> int:
+        return len(self.contexts)
+
+    def save(self, path: Path) -> None:
+        draft = path.with_suffix(".draft.npz")
+        ragged = (self.contexts, self.endings, self.events)
+        arrays = [array for part in ragged for array in (part.values, part.offsets)]
+        np.savez(draft, *arrays, self.prompt_lengths, self.event_counts)
+        draft.replace(path)
+
+    @classmethod
+    def load(cls, path: Path) -> "Examples":
+        with np.load(path) as stored:
+            arrays = list(stored.values())
+        return cls(Ragged(*arrays[0:2]), Ragged(*arrays[2:4]), Ragged(*arrays[4:6]), *arrays[6:])
+
+
+def tokenise(texts: Iterable[Text], tokenizer: Tokenizer, max_positions: int) -> Examples:
+    """Tokenises at least one example, refusing any that overruns the position table."""
+    remaining = iter(texts)
+    parts = []
+    while chunk := list(itertools.islice(remaining, CHUNK)):
+        parts.append(_tokenise_chunk(chunk, tokenizer))
+        _check_lengths(parts[-1], chunk, max_positions)
+    return Examples(
+        contexts=Ragged.concatenate([part.contexts for part in parts]),
+        endings=Ragged.concatenate([part.endings for part in parts]),
+        events=Ragged.concatenate([part.events for part in parts]),
+        prompt_lengths=np.concatenate([part.prompt_lengths for part in parts]),
+        event_counts=np.concatenate([part.event_counts for part in parts]),
+    )
+
+
+class _Pieces(dict[str, int]):
+    """Numbers distinct pieces of text, so that each is tokenised once."""
+
+    START, END = 0, 1
+
+    def __missing__(self, text: str) -> int:
+        self[text] = number = len(self) + 2
+        return number
+
+    def tokens(self, tokenizer: Tokenizer) -> Ragged:
+        return Ragged.of([[EOS, BOS], [EOS], *tokenizer.encode(list(self))])
+
+
+def _tokenise_chunk(texts: Sequence[Text], tokenizer: Tokenizer) -> Examples:
+    pieces = _Pieces()
+    contexts = [[piece for sentence in text.context for piece in (pieces[sentence], pieces.END)] for text in texts]
+    endings = [[] if text.ending is None else [pieces.START, pieces[text.ending], pieces.END] for text in texts]
+    questions = [question for text in texts for question in text.questions]
+    templates = {prompt: _cut_template(prompt) for prompt in {question.relation.prompt for question in questions}}
+    sentences = {sentence: sentence_in_prompt(sentence) for sentence in {question.sentence for question in questions}}
+    events = []
+    for question in questions:
+        head, before, after, tail = templates[question.relation.prompt]
+        event = [pieces.START, pieces[head], pieces[before + sentences[question.sentence] + after], pieces[tail]]
+        events.append(event if question.event is None else [*event, pieces[" " + question.event], pieces.END])
+    tokens = pieces.tokens(tokenizer)
+
+    def join(sequences: list[list[int]]) -> Ragged:
+        numbers = Ragged.of(sequences)
+        return tokens.take(numbers.values).joined(numbers.lengths())
+
+    prompt_pieces = np.array([event[:4] for event in events], np.int64).reshape(-1, 4)
+    return Examples(
+        contexts=join(contexts),
+        endings=join(endings),
+        events=join(events),
+        prompt_lengths=tokens.lengths(prompt_pieces).sum(axis=1),
+        event_counts=np.array([len(text.questions) for text in texts]),
+    )
+
+
+def _cut_template(prompt: str) -> tuple[str, str, str, str]:
+    """Cuts a prompt before the spaces nearest to its sentence: no token spans such a cut."""
+    match = re.fullmatch(rf"(.*?)( ?[^ ]*){SENTENCE_SLOT}(\S*)(.*)", prompt, re.DOTALL)
+    if match is None:
+        raise UserError(f"The prompt {prompt!r} lacks {SENTENCE_SLOT}.")
+    return match[1], match[2], match[3], match[4]
+
+
+def _check_lengths(examples: Examples, texts: Sequence[Text], max_positions: int) -> None:
+    each = np.arange(len(texts) + 1)
+    for what, sequences, firsts in (
+        ("the story", examples.contexts, each),
+        ("the ending", examples.endings, each),
+        ("an event with its prompt", examples.events, offsets_of(examples.event_counts)),
+    ):
+        lengths = sequences.lengths()
+        for index in np.flatnonzero(lengths > max_positions):
+            origin = texts[np.searchsorted(firsts, index, side="right") - 1].origin
+            raise UserError(
+                f"{origin}: {what} has {lengths[index]} tokens, and this BART has {max_positions} positions. "
+                "Shorten it or leave it out."
+            )

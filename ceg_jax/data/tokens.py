@@ -1,0 +1,46 @@
+"""BART's tokenizer: no special tokens added, and none read out of users' text."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import tokenizers
+
+from ceg_jax.errors import UserError
+
+BOS, PAD, EOS = 0, 1, 2
+SPECIAL_TOKENS = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        backend.add_special_tokens([token for token in SPECIAL_TOKENS if backend.token_to_id(token) is not None])
+        backend.encode_special_tokens = True  # a literal "</s>" in a story is text
+        backend.no_padding()
+        backend.no_truncation()
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = tokenizers.decoders.ByteLevel()
+        self._backend = backend
+
+    @classmethod
+    def load(cls, folder: Path) -> "Tokenizer":
+        """Reads tokenizer.json, or the vocab.json and merges.txt of an older BART."""
+        try:
+            if (folder / "tokenizer.json").exists():
+                backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            else:
+                pairs = tokenizers.models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
+                backend = tokenizers.Tokenizer(pairs)
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"{folder} needs tokenizer.json, or vocab.json and merges.txt: {error}") from error
+        if [backend.token_to_id(token) for token in SPECIAL_TOKENS[:3]] != [BOS, PAD, EOS]:
+            raise UserError(f"The tokenizer in {folder} is not BART's: <s>, <pad> and </s> must be 0, 1 and 2.")
+        return cls(backend)
+
+    def save(self, folder: Path) -> None:
+        (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        return [text.strip() for text in self._backend.decode_batch(sequences, skip_special_tokens=True)]

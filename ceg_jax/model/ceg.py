@@ -1,0 +1,78 @@
+"""CEG: one shared encoder, an inference decoder that writes events, and a generation decoder that writes the ending."""
+
+import math
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ceg_jax.data.batches import Batch
+from ceg_jax.data.packing import Labels, Layout, Tokens
+from ceg_jax.model.config import ModelConfig
+from ceg_jax.model.layers import INITIAL_WEIGHTS
+from ceg_jax.model.loss import Losses, labelled_logits, token_loss
+from ceg_jax.model.stacks import Decoder, Encoder, States, concatenate
+
+Params = dict[str, Any]
+
+
+class CEG(nn.Module):
+    """The teacher is this model without the generation decoder; memory `none`, without the inference decoder."""
+
+    config: ModelConfig
+
+    def setup(self) -> None:
+        table = (self.config.bart.vocab_size, self.config.bart.d_model)
+        self.embedding = self.param("embedding", INITIAL_WEIGHTS, table)
+        self.encoder = Encoder(self.config)
+        if self.config.writes_events:
+            self.inference_decoder = Decoder(self.config)
+        if self.config.writes_endings:
+            self.generation_decoder = Decoder(self.config)
+            self.generation_output = self.param("generation_output", INITIAL_WEIGHTS, table)
+
+    def __call__(self, batch: Batch, *, train: bool = False) -> Losses:
+        event_logits, ending_logits = self.logits(batch, train=train)
+        return Losses(token_loss(event_logits, batch.event_labels), token_loss(ending_logits, batch.ending_labels))
+
+    def logits(self, batch: Batch, *, train: bool = False) -> tuple[Array | None, Array | None]:
+        """The events' and the ending's logits at their labelled slots: [packs, labels, vocabulary]."""
+        events = event_logits = ending_logits = None
+        context = self.encoder(self.embed(batch.context), train)
+        if batch.events is not None and batch.event_labels is not None:
+            events = self.inference_decoder(self.embed(batch.events), context, train)
+            event_logits = labelled_logits(events.vectors, batch.event_labels, self.embedding, self.config.compute)
+        if batch.ending is not None and batch.ending_labels is not None:
+            if batch.event_texts is not None:
+                events = self.embed(batch.event_texts)
+            ending = self.generation_decoder(self.embed(batch.ending), self.memory(context, events, train), train)
+            ending_logits = labelled_logits(
+                ending.vectors, batch.ending_labels, self.generation_output, self.config.compute
+            )
+        return event_logits, ending_logits
+
+    def memory(self, context: States, events: States | None, train: bool = False) -> States:
+        """What the generation decoder attends to: the context, and each event after its own pass through the encoder."""
+        return context if events is None else concatenate(context, self.encoder(events, train))
+
+    def embed(self, tokens: Tokens) -> States:
+        return States(embed(self.embedding, tokens.ids, self.config), tokens.layout)
+
+
+def embed(table: Array, ids: Array, config: ModelConfig) -> Array:
+    vectors = jnp.take(table, ids, axis=0, mode="clip")
+    return vectors * math.sqrt(config.bart.d_model) if config.bart.scale_embedding else vectors
+
+
+def random_params(config: ModelConfig, key: Array) -> Params:
+    slot = jnp.zeros((1, 1, 1), jnp.int32)
+    tokens, labels = Tokens(slot, Layout(slot, slot, slot)), Labels(slot[0], slot[0])
+    events = {"events": tokens, "event_labels": labels} if config.writes_events else {}
+    ending = {"ending": tokens, "ending_labels": labels} if config.writes_endings else {}
+    return CEG(config).init(key, Batch(tokens, **events, **ending))["params"]
+
+
+def param_shapes(config: ModelConfig) -> Params:
+    return jax.eval_shape(lambda: random_params(config, jax.random.key(0)))

@@ -1,0 +1,41 @@
+"""Matrix products in the model's compute type."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ceg_jax.model.config import Compute
+
+
+def product(spec: str, left: Array, right: Array, compute: Compute, dtype: str | None = None) -> Array:
+    """einsum of two arrays, rounded to the compute type. The result has that type too, unless `dtype` is given."""
+    if compute.dtype == "float32":
+        return jnp.einsum(spec, left, right, precision=compute.precision)
+    return _half_product(spec, dtype or compute.dtype, left, right)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _half_product(spec: str, dtype: str, left: Array, right: Array) -> Array:
+    """Both factors are bfloat16 in the backward pass too, and a float32 weight gets a float32 gradient."""
+    # XLA's fast bfloat16 kernels for the CPU only write float32.
+    written = "float32" if jax.default_backend() == "cpu" else dtype
+    half = jnp.bfloat16
+    return jnp.einsum(spec, left.astype(half), right.astype(half), preferred_element_type=written).astype(dtype)
+
+
+def _forward(spec: str, dtype: str, left: Array, right: Array) -> tuple[Array, tuple[Array, Array]]:
+    return _half_product(spec, dtype, left, right), (left, right)
+
+
+def _backward(spec: str, _: str, factors: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    left, right = factors
+    left_axes, right_axes, result_axes = spec.replace("->", ",").split(",")
+    return (
+        _half_product(f"{result_axes},{right_axes}->{left_axes}", left.dtype.name, gradient, right),
+        _half_product(f"{left_axes},{result_axes}->{right_axes}", right.dtype.name, left, gradient),
+    )
+
+
+_half_product.defvjp(_forward, _backward)

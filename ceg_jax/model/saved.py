@@ -1,0 +1,94 @@
+"""A saved model: one movable folder with weights, settings, prompts and tokenizer."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from ceg_jax.data.records import Relation
+from ceg_jax.data.tokens import Tokenizer
+from ceg_jax.errors import UserError
+from ceg_jax.files import new_folder, read_versioned_json, write_json
+from ceg_jax.model.ceg import Params, param_shapes
+from ceg_jax.model.config import BartConfig, Compute, ModelConfig
+from ceg_jax.model.pretrained import read_tensors
+
+FORMAT_VERSION = 1
+DESCRIPTION = "model.json"
+WEIGHTS = "weights.safetensors"
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """All of a model but its weights: enough to check users' input before the weights load."""
+
+    config: ModelConfig
+    tokenizer: Tokenizer
+    relations: tuple[Relation, ...]  # those that the model writes events for; none with memory `none`
+    label_relations: tuple[Relation, ...]  # those that labelled stories come with; `relations` is a subset
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+    def with_compute(self, compute: Compute) -> "ModelSpec":
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, compute=compute))
+
+
+def save_model(folder: Path, spec: ModelSpec, params: Params) -> None:
+    description = {
+        "format_version": FORMAT_VERSION,
+        "teacher": spec.config.teacher,
+        "memory": spec.config.memory,
+        "bart": dataclasses.asdict(spec.config.bart),
+        "relations": [relation.name for relation in spec.relations],
+        "label_relations": [dataclasses.asdict(relation) for relation in spec.label_relations],
+        "provenance": spec.provenance,
+    }
+    with new_folder(folder) as draft:
+        write_weights(draft / WEIGHTS, params)
+        spec.tokenizer.save(draft)
+        write_json(draft / DESCRIPTION, description)
+
+
+def load_spec(folder: Path) -> ModelSpec:
+    if not folder.is_dir():
+        raise UserError(f"{folder}: no such folder.")
+    if not (folder / DESCRIPTION).exists():
+        hint = f" Did you mean {folder / 'model'}?" if (folder / "model" / DESCRIPTION).exists() else ""
+        raise UserError(f"{folder} is not a saved model: it has no {DESCRIPTION}.{hint}")
+    stored = read_versioned_json(folder / DESCRIPTION, FORMAT_VERSION)
+    try:
+        label_relations = tuple(Relation(**relation) for relation in stored["label_relations"])
+        return ModelSpec(
+            config=ModelConfig(BartConfig(**stored["bart"]), stored["memory"], stored["teacher"]),
+            tokenizer=Tokenizer.load(folder),
+            relations=tuple(relation for relation in label_relations if relation.name in stored["relations"]),
+            label_relations=label_relations,
+            provenance=stored["provenance"],
+        )
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{folder / DESCRIPTION} is damaged: {error!r}.") from error
+
+
+def load_params(folder: Path, spec: ModelSpec) -> Params:
+    params = read_weights(folder / WEIGHTS)
+    if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, param_shapes(spec.config)):
+        raise UserError(f"{folder / WEIGHTS} does not hold the model that {DESCRIPTION} describes.")
+    return params
+
+
+def write_weights(path: Path, params: Params) -> None:
+    tensors = {name: np.ascontiguousarray(value) for name, value in flatten_dict(params, sep="/").items()}
+    try:
+        safetensors.numpy.save_file(tensors, path)
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} could not be written: {error}.") from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes it private, whatever the umask
+
+
+def read_weights(path: Path) -> Params:
+    return unflatten_dict(read_tensors(path), sep="/")

@@ -1,0 +1,112 @@
+"""BART's encoder and decoder, over packed sequences."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from ceg_jax.data.packing import Layout
+from ceg_jax.model.config import ModelConfig
+from ceg_jax.model.dropout import Dropout
+from ceg_jax.model.layers import INITIAL_WEIGHTS, DecoderLayer, EncoderLayer, KeyValues, layer_norm
+
+POSITION_OFFSET = 2  # BART never reads the first two rows of its position tables
+
+
+@struct.dataclass
+class States:
+    vectors: Array  # [packs, rows, length, width]
+    layout: Layout
+
+
+def concatenate(*parts: States) -> States:
+    """Lays each pack's rows, of all the parts, end to end in one row."""
+
+    def one_row(*arrays: Array) -> Array:
+        return jnp.concatenate([array.reshape(len(array), 1, -1, *array.shape[3:]) for array in arrays], axis=2)
+
+    return jax.tree.map(one_row, *parts)
+
+
+def same_sequence(layout: Layout) -> Array:
+    """[packs, rows, length, length]"""
+    return layout.sequences[..., :, None] == layout.sequences[..., None, :]
+
+
+def causal(layout: Layout) -> Array:
+    return same_sequence(layout) & (layout.positions[..., :, None] >= layout.positions[..., None, :])
+
+
+def same_story(stories: Array, memory: Layout) -> Array:
+    """[packs, 1, queries, the memory's slots]"""
+    return stories.reshape(len(stories), 1, -1, 1) == memory.stories.reshape(len(stories), 1, 1, -1)
+
+
+class Entry(nn.Module):
+    """What a stack does to its input vectors: adds their positions, then normalises."""
+
+    config: ModelConfig
+
+    def setup(self) -> None:
+        bart = self.config.bart
+        self.positions = self.param("positions", INITIAL_WEIGHTS, (bart.max_position_embeddings + 2, bart.d_model))
+        self.norm = layer_norm(self.config.compute)
+        self.dropout = Dropout(bart.dropout)
+
+    def __call__(self, vectors: Array, positions: Array, train: bool) -> Array:
+        placed = vectors + jnp.take(self.positions, positions + POSITION_OFFSET, axis=0, mode="clip")
+        return self.dropout(self.norm(placed), train)
+
+
+class Encoder(nn.Module):
+    config: ModelConfig
+
+    def setup(self) -> None:
+        layer = nn.remat(EncoderLayer, static_argnums=(1,)) if self.config.compute.remat else EncoderLayer
+        self.entry = Entry(self.config)
+        self.layers = [layer(self.config) for _ in range(self.config.bart.encoder_layers)]
+
+    def __call__(self, inputs: States, train: bool = False) -> States:
+        x, mask = self.entry(inputs.vectors, inputs.layout.positions, train), same_sequence(inputs.layout)
+        for layer in self.layers:
+            x = layer(train, x, mask)
+        return States(x, inputs.layout)
+
+
+class Decoder(nn.Module):
+    config: ModelConfig
+
+    def setup(self) -> None:
+        layer = nn.remat(DecoderLayer, static_argnums=(1,)) if self.config.compute.remat else DecoderLayer
+        self.entry = Entry(self.config)
+        self.layers = [layer(self.config) for _ in range(self.config.bart.decoder_layers)]
+
+    def __call__(self, inputs: States, memory: States, train: bool = False) -> States:
+        layout = inputs.layout
+        memory_mask = same_story(layout.stories, memory.layout)
+        x, _ = self.run(inputs.vectors, layout.positions, causal(layout), self.read(memory), memory_mask, train=train)
+        return States(x, layout)
+
+    def read(self, memory: States) -> list[KeyValues]:
+        """Each layer's keys and values of the memory: once for a story, however many events and beams attend."""
+        vectors = concatenate(memory).vectors
+        return [layer.cross_attention.project(vectors) for layer in self.layers]
+
+    def run(
+        self,
+        vectors: Array,
+        positions: Array,
+        mask: Array,
+        memory: list[KeyValues],
+        memory_mask: Array,
+        cache: list[KeyValues] | None = None,
+        slot: Array | None = None,
+        train: bool = False,
+    ) -> tuple[Array, list[KeyValues]]:
+        """The stack under masks of the caller's choice. Returns its last states and each layer's keys and values."""
+        x, written = self.entry(vectors, positions, train), []
+        for index, layer in enumerate(self.layers):
+            x, own = layer(train, x, mask, memory[index], memory_mask, cache[index] if cache else None, slot)
+            written.append(own)
+        return x, written

@@ -1,0 +1,143 @@
+"""Devices, hosts and where each array lives."""
+
+import logging
+import math
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ceg_jax.errors import UserError
+
+log = logging.getLogger(__name__)
+
+AXES = ("data", "fsdp")
+BY_PACK = PartitionSpec(AXES)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """How to reach the other hosts. What is left unset, JAX reads from Slurm, MPI or the TPU slice."""
+
+    coordinator: str | None = None
+    num_processes: int | None = None
+    process_id: int | None = None
+    local_device_ids: list[int] | None = None
+
+    def join(self) -> None:
+        explicit = None not in (self.coordinator, self.num_processes, self.process_id)
+        on_loopback = (self.coordinator or "").startswith(("127.", "localhost:"))
+        jax.config.update("jax_enable_preemption_service", False)  # SIGTERM is ours to handle
+        try:
+            jax.distributed.initialize(
+                self.coordinator,
+                self.num_processes,
+                self.process_id,
+                self.local_device_ids,
+                cluster_detection_method="deactivate" if explicit else None,
+                coordinator_bind_address=self.coordinator if on_loopback else None,
+            )
+        except ValueError as error:
+            raise UserError(f"--distributed: {error} Give --coordinator, --num_processes and --process_id.") from error
+
+
+def make_mesh(fsdp: int = 1, devices: list[Any] | None = None) -> Mesh:
+    devices = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
+    if len(devices) % fsdp:
+        raise UserError(f"mesh.fsdp is {fsdp}, which does not divide the {len(devices)} devices.")
+    return Mesh(np.array(devices).reshape(-1, fsdp), AXES)
+
+
+def local_mesh() -> Mesh:
+    return make_mesh(devices=jax.local_devices())
+
+
+def log_devices(mesh: Mesh) -> None:
+    platform = jax.default_backend()
+    log.info(
+        "platform %s (%s), hosts %d, devices %d, mesh data=%d x fsdp=%d",
+        platform,
+        mesh.devices.flat[0].device_kind,
+        jax.process_count(),
+        mesh.size,
+        *mesh.devices.shape,
+    )
+    if platform == "cpu" and shutil.which("nvidia-smi") and Path("/dev/nvidiactl").exists():
+        log.warning('This machine has an NVIDIA GPU, but JAX is on the CPU. Install it with: pip install ".[cuda]"')
+
+
+def use_compilation_cache() -> None:
+    """Keeps compiled programs between runs, unless the user has chosen a place for them."""
+    if jax.config.jax_compilation_cache_dir is None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ceg-jax" / "compiled"
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+
+
+def state_shardings(shapes: Any, mesh: Mesh) -> Any:
+    """Splits each array over the fsdp axis, along its longest axis that divides."""
+
+    def sharding(array: Any) -> NamedSharding:
+        divisible = [axis for axis, size in enumerate(array.shape) if size % mesh.shape["fsdp"] == 0]
+        if mesh.shape["fsdp"] == 1 or not divisible:
+            return NamedSharding(mesh, PartitionSpec())
+        axis = max(divisible, key=lambda axis: array.shape[axis])
+        return NamedSharding(mesh, PartitionSpec(*[None] * axis, "fsdp"))
+
+    return jax.tree.map(sharding, shapes)
+
+
+def place(tree: Any, shardings: Any) -> Any:
+    """Puts arrays that every host holds whole onto the devices."""
+    return jax.tree.map(lambda x, to: jax.make_array_from_callback(x.shape, to, x.__getitem__), tree, shardings)
+
+
+def place_by_pack(tree: Any, mesh: Mesh) -> Any:
+    return place(tree, jax.tree.map(lambda _: NamedSharding(mesh, BY_PACK), tree))
+
+
+def to_host(tree: Any) -> Any:
+    """Whole NumPy arrays. With several hosts, all must call this."""
+    return jax.tree.map(
+        lambda x: np.asarray(x) if is_local(x) else multihost_utils.process_allgather(x, tiled=True), tree
+    )
+
+
+def replicate_locally(tree: Any) -> Any:
+    """A whole copy on each of this host's devices. With several hosts, all must call this."""
+    return jax.device_put(
+        jax.tree.map(lambda x: x if is_local(x) else to_host(x), tree), NamedSharding(local_mesh(), PartitionSpec())
+    )
+
+
+def is_local(array: Any) -> bool:
+    return getattr(array, "is_fully_addressable", True)
+
+
+def is_lead() -> bool:
+    """The one host that writes logs and files."""
+    return jax.process_index() == 0
+
+
+def wait_for_all(name: str) -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(name)
+
+
+def gather_bytes(mine: bytes) -> list[bytes]:
+    """Every host's bytes, in order of host."""
+    if jax.process_count() == 1:
+        return [mine]
+    sizes = multihost_utils.process_allgather(np.int32(len(mine)))
+    room = 2 ** math.ceil(math.log2(max(sizes.max(), 1)))  # few sizes, so few compilations
+    padded = multihost_utils.process_allgather(np.frombuffer(mine.ljust(room), np.uint8))
+    return [row[:size].tobytes() for row, size in zip(padded, sizes, strict=True)]
+
+
+def on_any_host(flag: bool) -> bool:
+    return any(gather_bytes(b"1" if flag else b""))

@@ -1,0 +1,58 @@
+"""The optimiser and the state that a step carries forward."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax.sharding import Mesh
+
+from ceg_jax import sharding
+from ceg_jax.model.ceg import Params
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """AdamW without weight decay, at a rate that rises linearly and then falls linearly to 0."""
+
+    learning_rate: float
+    steps: int
+    warmup_ratio: float = 0.0
+    clip_norm: float = 0.0  # 0 is none
+
+    def rate(self, updates_done: Any) -> Any:
+        warmup = round(self.warmup_ratio * self.steps)
+        falling = (self.steps - updates_done) / max(self.steps - warmup, 1)
+        return self.learning_rate * jnp.where(updates_done < warmup, updates_done / max(warmup, 1), falling)
+
+    def optimiser(self) -> optax.GradientTransformation:
+        clip = optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity()
+        return optax.chain(clip, optax.adamw(self.rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=0.0))
+
+
+@struct.dataclass
+class TrainState:
+    step: jax.Array  # updates done
+    params: Params
+    optimiser: optax.OptState
+
+
+def abstract_state(shapes: Params, recipe: Recipe, mesh: Mesh) -> TrainState:
+    """The state's shapes and shardings, with no memory behind them."""
+    state = jax.eval_shape(lambda params: TrainState(jnp.int32(0), params, recipe.optimiser().init(params)), shapes)
+    return jax.tree.map(
+        lambda array, placed: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=placed),
+        state,
+        sharding.state_shardings(state, mesh),
+    )
+
+
+def initial_state(params: Params, recipe: Recipe, mesh: Mesh) -> TrainState:
+    """Born sharded: no device ever holds more than its share."""
+    shardings = jax.tree.map(lambda array: array.sharding, abstract_state(params, recipe, mesh))
+    create = jax.jit(
+        lambda params: TrainState(jnp.int32(0), params, recipe.optimiser().init(params)), out_shardings=shardings
+    )
+    return create(sharding.place(params, shardings.params))

@@ -1,0 +1,92 @@
+"""One update, over all devices."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax import Array
+from jax.sharding import Mesh, PartitionSpec
+
+from ceg_jax import sharding
+from ceg_jax.data.batches import Batch
+from ceg_jax.model.ceg import Params
+from ceg_jax.model.loss import Losses, token_count
+from ceg_jax.training.state import Recipe, TrainState
+
+LossFunction = Callable[[Params, Batch, Array], Losses]  # the array is the dropout key
+
+
+@struct.dataclass
+class Outcome:
+    """All from before the update, and the same on every host."""
+
+    loss: Array
+    event_loss: Array | None
+    ending_loss: Array | None
+    gradient_norm: Array
+    learning_rate: Array
+    requests: Array  # true where any host asked
+
+
+def make_step(loss: LossFunction, recipe: Recipe, mesh: Mesh, *, micro_batches: int = 1, seed: int = 0) -> Any:
+    """Returns step(state, batch, requests) -> (state, Outcome). The old state is donated.
+
+    `requests` is [devices, flags]. It rides along with the gradients, so that hosts agree on when to save or stop.
+    """
+
+    def on_device(params: Params, batch: Batch, requests: Array, step: Array) -> tuple[Params, Losses, Array]:
+        key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), step)
+        key = jax.random.fold_in(key, jax.lax.axis_index(sharding.AXES))
+        gradients, losses = _accumulate(loss, params, batch, key, micro_batches)
+        return jax.lax.psum((gradients, losses, requests[0]), sharding.AXES)
+
+    whole, by_pack = PartitionSpec(), sharding.BY_PACK
+    on_all_devices = jax.shard_map(
+        on_device, mesh=mesh, in_specs=(whole, by_pack, by_pack, whole), out_specs=whole, check_vma=False
+    )
+
+    def step(state: TrainState, batch: Batch, requests: Array) -> tuple[TrainState, Outcome]:
+        shardings = sharding.state_shardings(state, mesh)
+        gradients, losses, requests = on_all_devices(state.params, batch, requests, state.step)
+        gradients = jax.lax.with_sharding_constraint(gradients, shardings.params)
+        updates, optimiser = recipe.optimiser().update(gradients, state.optimiser, state.params)
+        outcome = Outcome(
+            loss=losses.total,
+            event_loss=losses.event and losses.event.mean,
+            ending_loss=losses.ending and losses.ending.mean,
+            gradient_norm=optax.tree.norm(gradients),
+            learning_rate=recipe.rate(state.step),
+            requests=requests > 0,
+        )
+        state = TrainState(state.step + 1, optax.apply_updates(state.params, updates), optimiser)
+        return jax.lax.with_sharding_constraint(state, shardings), outcome
+
+    return jax.jit(step, donate_argnums=0)
+
+
+def _accumulate(loss: LossFunction, params: Params, batch: Batch, key: Array, count: int) -> tuple[Params, Losses]:
+    """This device's share of the gradient. Every token weighs the same, whichever device or micro-batch holds it."""
+    tokens = [
+        labels and jax.lax.psum(token_count(labels), sharding.AXES)
+        for labels in (batch.event_labels, batch.ending_labels)
+    ]
+
+    def share(params: Params, part: Batch, key: Array) -> tuple[Array, Losses]:
+        losses = loss(params, part, key)
+        pairs = zip((losses.event, losses.ending), tokens, strict=True)
+        return sum((summed.nats / total for summed, total in pairs if summed is not None), jnp.zeros(())), losses
+
+    gradient = jax.grad(share, has_aux=True)
+    if count == 1:
+        return gradient(params, batch, key)
+
+    def add(total: Params, inputs: tuple[Batch, Array]) -> tuple[Params, Losses]:
+        gradients, losses = gradient(params, *inputs)
+        return jax.tree.map(jnp.add, total, gradients), losses
+
+    parts = jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[1:]), batch)
+    gradients, losses = jax.lax.scan(add, optax.tree.zeros_like(params), (parts, jax.random.split(key, count)))
+    return gradients, jax.tree.map(jnp.sum, losses)

@@ -23,7 +23,7 @@ class Row:
     """A row's cells by column name, in any case or spacing. A cell is always text, stripped and on one line."""
 
     columns: Mapping[str, int]  # from `column_positions`
-    cells: Sequence[str]
+    cells: Sequence[str | None]  # None where Parquet holds a list or the like
     origin: str  # "stories.csv, row 3", numbered as a spreadsheet shows it
 
     def __contains__(self, name: str) -> bool:
@@ -35,7 +35,10 @@ class Row:
             raise UserError(f"{self.origin}: there is no column {name}.")
         if position == _REPEATED:
             raise UserError(f"{self.origin}: more than one column is named {name}. Rename or remove the others.")
-        return tidy(self.cells[position])
+        cell = self.cells[position]
+        if cell is None:
+            raise UserError(f"{self.origin}: the column {name} must hold plain text.")
+        return tidy(cell)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +87,14 @@ def read_table(path: Path, required: Sequence[str]) -> Iterator[Row]:
                 f"Put double quotes around any cell that holds {header.delimiter!r}."
             )
         yield Row(columns, cells, origin)
+
+
+def whole_number(row: Row, column: str) -> int:
+    """Also reads 2.0, which is how pandas writes a column of whole numbers that has a gap."""
+    match = re.fullmatch(r"(\d{1,9})(?:[.,]0{1,2})?", row[column])
+    if not match:
+        raise UserError(f"{row.origin}: {column} must be a whole number, not {row[column][:40]!r}.")
+    return int(match[1])
 
 
 def has_columns(path: Path, names: Sequence[str]) -> bool:

@@ -1,0 +1,48 @@
+"""GLUCOSE's test key, which scores a teacher's events against several references."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ceg_jax.data import glucose
+from ceg_jax.data.relations import PAPER_RELATIONS
+from ceg_jax.data.sentences import text_key
+from ceg_jax.data.tables import Row, read_table
+from ceg_jax.errors import UserError
+
+_SEPARATOR = "****"  # between a story's sentences, and between a cell's references
+
+
+@dataclass(frozen=True, slots=True)
+class KeyItem:
+    story: tuple[str, ...]  # with its ending
+    sentence: int
+    relation: str
+    dimension: int  # 1 to 10
+    references: tuple[str, ...]
+    origin: str = field(default="the answer key", compare=False)
+
+
+def read_answer_key(path: Path) -> list[KeyItem]:
+    """One item for each filled dimension of each row. Nothing is skipped, since that would change the score."""
+    items = [item for row in read_table(path, glucose.COLUMNS) for item in _items(row)]
+    if not items:
+        raise UserError(f"{path} holds no statements.")
+    return items
+
+
+def _items(row: Row) -> Iterator[KeyItem]:
+    if _SEPARATOR not in row["story"]:
+        raise UserError(f"{row.origin}: the story has no {_SEPARATOR} between sentences, as GLUCOSE's test key has.")
+    story = glucose.checked_whole_story(tuple(row["story"].split(_SEPARATOR)), row.origin)
+    keys, selected = [text_key([sentence]) for sentence in story], text_key([row["selected_sentence"]])
+    if selected not in keys:
+        raise UserError(f"{row.origin}: selected_sentence is not one of the story's sentences.")
+    for dimension, column in glucose.STATEMENT_COLUMNS.items():
+        statements = [part for part in row[column].split(_SEPARATOR) if not glucose.is_blank(part.strip())]
+        references = tuple(filter(None, (glucose.event_half(statement, dimension) for statement in statements)))
+        if len(references) < len(statements):
+            raise UserError(f"{row.origin}: a reference in {column} is not of the form A >Connective> B.")
+        if references:
+            relation = PAPER_RELATIONS[dimension - 1].name
+            yield KeyItem(story, keys.index(selected), relation, dimension, references, row.origin)

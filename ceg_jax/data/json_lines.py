@@ -1,0 +1,85 @@
+"""JSON Lines files, read as records whose fields are checked as they are taken."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ceg_jax.data.lines import filled_lines
+from ceg_jax.errors import UserError
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    fields: dict[str, Any]
+    origin: str
+
+    def __contains__(self, key: str) -> bool:
+        return self.fields.get(key) is not None
+
+    def text(self, key: str) -> str:
+        value = self._value(key)
+        if not isinstance(value, str):
+            raise self._wrong(key, "text in double quotes")
+        self._check_characters(key, value)
+        return value
+
+    def texts(self, key: str) -> tuple[str, ...]:
+        value = self._value(key)
+        if not isinstance(value, list) or not set(map(type, value)) <= {str}:
+            raise self._wrong(key, "a list of texts")
+        self._check_characters(key, "".join(value))
+        return tuple(value)
+
+    def integer(self, key: str) -> int:
+        value = self._value(key)
+        if type(value) not in (int, float) or value % 1 != 0:  # pandas writes 2 as 2.0
+            raise self._wrong(key, "a whole number")
+        return int(value)
+
+    def _value(self, key: str) -> Any:
+        if key not in self.fields:
+            present = ", ".join(repr(name[:40]) for name in list(self.fields)[:10]) or "none"
+            raise UserError(f'{self.origin}: the key "{key}" is missing. The keys are: {present}.')
+        return self.fields[key]
+
+    def _wrong(self, key: str, wanted: str) -> UserError:
+        return UserError(f'{self.origin}: "{key}" must be {wanted}, not {json.dumps(self.fields[key])[:80]}.')
+
+    def _check_characters(self, key: str, text: str) -> None:
+        # JSON can spell half of a surrogate pair, which the tokenizer would crash on much later.
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UserError(f'{self.origin}: "{key}" holds half of a character, such as a cut emoji.') from error
+
+
+def is_json_lines(path: Path) -> bool:
+    """Goes by the first line as well as the name, since the release calls its JSON Lines files `.txt`."""
+    if path.suffix.lower() in JSON_SUFFIXES:
+        return True
+    first, _ = next(filled_lines(path), ("", ""))
+    return "".join(first[:40].split()).startswith(('{"', "{'", '[{"'))
+
+
+def read_records(path: Path) -> Iterator[Record]:
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    for line, origin in filled_lines(path):
+        try:
+            fields = decoder.decode(line)
+        except (ValueError, RecursionError) as error:
+            cause = f"{error.msg}, at character {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            raise UserError(f"{origin}: not valid JSON ({cause}). Each line must be one whole {{...}}.") from error
+        if not isinstance(fields, dict):
+            raise UserError(f"{origin}: each line must be one JSON object, {{...}}, not {line[:40]!r}.")
+        yield Record(fields, origin)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise ValueError("a key appears twice")
+    return fields

@@ -1,0 +1,74 @@
+"""The relations that events are inferred for: the paper's ten, or a user's own."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ceg_jax.data import limits
+from ceg_jax.data.hub import local_path
+from ceg_jax.data.json_lines import is_json_lines, read_records
+from ceg_jax.data.lines import tidy
+from ceg_jax.data.records import SENTENCE_SLOT, Relation
+from ceg_jax.data.tables import read_table
+from ceg_jax.errors import UserError
+
+# In the order of GLUCOSE's dimensions 1 to 10. Trained checkpoints depend on the wording, grammar slips included.
+PAPER_RELATIONS: tuple[Relation, ...] = (
+    Relation("cause_event", "event", "event that directly causes <sentence> is"),
+    Relation("cause_emotion", "emotion", "emotion that motivates <sentence> is"),
+    Relation("cause_location", "location", "location state that enables <sentence> is"),
+    Relation("cause_possession", "possession", "possess state that enables <sentence> is"),
+    Relation("cause_attribute", "attribute", "other attributes that enables <sentence> is"),
+    Relation("effect_event", "event", "event that <sentence> directly cause is"),
+    Relation("effect_emotion", "emotion", "emotion that caused by <sentence> is"),
+    Relation("effect_location", "location", "change in location that <sentence> results in is"),
+    Relation("effect_possession", "possession", "change of possession that <sentence> results in is"),
+    Relation("effect_attribute", "attribute", "other changes that <sentence> results in is"),
+)
+
+_FIELDS = ("name", "type", "prompt")
+
+
+def read_relations(source: str) -> tuple[Relation, ...]:
+    """Reads a table or JSON Lines of name, type and prompt. An empty source stands for the paper's relations."""
+    if not source:
+        return PAPER_RELATIONS
+    relations: dict[str, Relation] = {}
+    for values, origin in _entries(local_path(source)):
+        relation = _checked_relation(values, origin)
+        if relation.name in relations:
+            raise UserError(f"{origin}: the name {relation.name!r} is used twice. Give each relation its own.")
+        relations[relation.name] = relation
+    if not relations:
+        raise UserError(f"{source} holds no relations.")
+    return tuple(relations.values())
+
+
+def keep_types(relations: Sequence[Relation], types: str) -> tuple[Relation, ...]:
+    """The relations of the comma-separated types, in their own order. "" and "all" keep every one."""
+    if types.strip() in ("", "all"):
+        return tuple(relations)
+    known = list(dict.fromkeys(relation.type for relation in relations))
+    wanted = [name.strip() for name in types.split(",") if name.strip()] or [types]
+    for name in wanted:
+        if name not in known:
+            raise UserError(f"Unknown relation type {name!r}. The types are: {', '.join(known)}.")
+    return tuple(relation for relation in relations if relation.type in wanted)
+
+
+def _entries(path: Path) -> Iterator[tuple[list[str], str]]:
+    if is_json_lines(path):
+        return (([tidy(record.text(key)) for key in _FIELDS], record.origin) for record in read_records(path))
+    return (([row[column] for column in _FIELDS], row.origin) for row in read_table(path, _FIELDS))
+
+
+def _checked_relation(values: list[str], origin: str) -> Relation:
+    for field, value in zip(_FIELDS, values, strict=True):
+        if not value:
+            raise UserError(f"{origin}: the {field} is empty.")
+        limits.check_length(value, limits.MAX_SENTENCE_CHARACTERS, f"the {field}", origin)
+    relation = Relation(*values)
+    if (slots := relation.prompt.count(SENTENCE_SLOT)) != 1:
+        raise UserError(f"{origin}: the prompt must hold {SENTENCE_SLOT} once, and holds it {slots} times.")
+    if "," in relation.type or relation.type == "all":
+        raise UserError(f"{origin}: a type cannot be 'all' or hold a comma, since model.relation_types lists them.")
+    return relation

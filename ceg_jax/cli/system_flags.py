@@ -1,0 +1,43 @@
+"""The arguments that name systems and say how to compare them, shared by `compare`, `report` and `sheet`."""
+
+import argparse
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ceg_jax.cli.data_flags import add_data_flags, select_stories, whole_number
+from ceg_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from ceg_jax.evaluation.systems import Location, System
+
+
+def add_system_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "systems",
+        nargs="+",
+        metavar="[NAME=]PATH",
+        help="a run, an output of `ceg evaluate`, or a file of one ending a line (which needs --data)",
+    )
+    add_data_flags(parser, required=False)
+
+
+def add_comparison_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--baseline", metavar="NAME", help="the system to test the others against (default: the first)")
+    parser.add_argument("--copy", action="store_true", help="add a system that copies each context's last sentence")
+    parser.add_argument("--published", action="store_true", help="add GRF's and the paper's figures, not rerun")
+    parser.add_argument("--seed", type=whole_number, default=0, metavar="N", help="for the bootstrap (default: 0)")
+
+
+def select_systems(args: argparse.Namespace, locations: "Sequence[Location]", *, copy: bool = False) -> "list[System]":
+    from ceg_jax.evaluation.systems import COPY_NAME, Data, copy_baseline, read_systems
+
+    if args.split and not args.data:
+        raise UserError("--split chooses among the stories of --data. A run or an output brings its own stories.")
+    if copy and any(location.name == COPY_NAME for location in locations):
+        raise UserError(f"--copy adds a system named {COPY_NAME!r}. Give yours another name.")
+    data = None
+    if args.data:
+        selection = select_stories(args)
+        data = Data(selection.stories, selection.available, selection.source.is_sample)
+    systems = read_systems(locations, data, args.limit)
+    return [*systems, copy_baseline(systems[0])] if copy and systems else systems

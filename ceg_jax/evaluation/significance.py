@@ -1,0 +1,62 @@
+"""The paired bootstrap for BLEU (Koehn, 2004). DISTINCT has none: a resample repeats endings, which lowers it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ceg_jax.evaluation.metrics import bleu
+
+RESAMPLES = 10_000
+_DRAWS_AT_ONCE = 1_000_000  # bounds the memory, whatever the number of stories
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """A value and its 95% percentile interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, slots=True)
+class BleuTest:
+    score: Estimate
+    difference: Estimate  # from the baseline
+    p: float  # two-sided
+
+
+def paired_bootstrap(statistics: np.ndarray, baseline: int, seed: int) -> list[list[BleuTest]]:
+    """Tests BLEU-1 to BLEU-4 of each system against the baseline's, given `bleu_statistics` [systems, stories, 9]."""
+    scores = bleu(statistics.sum(axis=1))  # [systems, orders]
+    resampled = _resampled_bleu(statistics, seed)  # [systems, resamples, orders]
+    return [
+        list(map(_test, score, draws.T, score - scores[baseline], (draws - resampled[baseline]).T))
+        for score, draws in zip(scores, resampled, strict=True)
+    ]
+
+
+def _resampled_bleu(statistics: np.ndarray, seed: int) -> np.ndarray:
+    stories = statistics.shape[1]
+    generator = np.random.default_rng(seed)
+    counts = statistics.astype(np.float64)  # exact at these sizes, and only floats get a fast matrix product
+    chunk = max(_DRAWS_AT_ONCE // stories, 1)
+    sums = []
+    for start in range(0, RESAMPLES, chunk):
+        size = min(chunk, RESAMPLES - start)
+        drawn = generator.integers(stories, size=(size, stories)) + stories * np.arange(size)[:, None]
+        times_drawn = np.bincount(drawn.ravel(), minlength=size * stories).reshape(size, stories)
+        sums.append(times_drawn.astype(np.float64) @ counts)  # every system gets the same draws: that is the pairing
+    return bleu(np.concatenate(sums, axis=1))
+
+
+def _test(score: float, scores: np.ndarray, difference: float, differences: np.ndarray) -> BleuTest:
+    # Ties count on both sides, so a system against itself has p = 1. Adding one keeps p above 0.
+    rarer_side = min(np.count_nonzero(differences <= 0), np.count_nonzero(differences >= 0))
+    p = min(1.0, 2 * (int(rarer_side) + 1) / (len(differences) + 1))
+    return BleuTest(_estimate(score, scores), _estimate(difference, differences), p)
+
+
+def _estimate(value: float, resampled: np.ndarray) -> Estimate:
+    low, high = np.percentile(resampled, [2.5, 97.5])
+    return Estimate(float(value), float(low), float(high))

@@ -1,0 +1,156 @@
+"""The systems that a user names: runs, outputs of `ceg evaluate` and files of endings, all for the same stories."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ceg_jax.data.endings import read_prediction_lines, read_predictions
+from ceg_jax.data.json_lines import is_json_lines
+from ceg_jax.data.records import Prediction, Story
+from ceg_jax.errors import UserError
+from ceg_jax.evaluation.tables import printable
+from ceg_jax.files import read_json
+
+COPY_NAME = "copy of last sentence"
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    name: str
+    path: Path
+
+    @property
+    def is_run(self) -> bool:
+        return (self.path / "config.json").is_file()
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.is_run and not (self.path / "test" / "metrics.json").is_file()
+
+
+@dataclass(frozen=True, slots=True)
+class System:
+    name: str
+    predictions: Sequence[Prediction]
+    is_sample: bool = False  # its stories are the bundled sample's
+
+
+@dataclass(frozen=True, slots=True)
+class Data:
+    """The stories that --data chose."""
+
+    stories: Sequence[Story]
+    available: int  # before --limit
+    is_sample: bool
+
+
+def locate(arguments: Sequence[str]) -> list[Location]:
+    """Reads each PATH or NAME=PATH. A system without a name gets as much of its path as tells it from the others."""
+    given = [_name_and_path(argument) for argument in arguments]
+    chosen = Counter(name for name, _ in given if name)
+    if repeated := [name for name, count in chosen.items() if count > 1]:
+        raise UserError(f"Two systems are named {repeated[0]!r}. Give each its own name.")
+    unnamed = {_telling_parts(path) for name, path in given if not name}
+    taken, locations = set(chosen), []
+    for name, path in given:
+        if not name:
+            name = stem = _shortest_name(_telling_parts(path), unnamed)
+            number = 1
+            while name in taken:
+                number += 1
+                name = f"{stem} ({number})"
+            taken.add(name)
+        locations.append(Location(name, path))
+    return locations
+
+
+def read_systems(locations: Sequence[Location], data: Data | None, limit: int = 0) -> list[System]:
+    """Reads the first `limit` endings of each system, refusing systems whose stories differ."""
+    systems = [_read_system(location, data, limit) for location in locations]
+    told = [
+        (str(location.path), [Story(line.story, line.target) for line in system.predictions])
+        for location, system in zip(locations, systems, strict=True)
+    ]
+    for other in told[1:]:
+        _require_same_stories(*told[0], *other)
+    return systems
+
+
+def copy_baseline(like: System) -> System:
+    """The system that repeats each context's last sentence: what BLEU gives for no understanding at all."""
+    copies = [Prediction(line.story, line.target, line.story[-1]) for line in like.predictions]
+    return System(COPY_NAME, copies, like.is_sample)
+
+
+def _name_and_path(argument: str) -> tuple[str, Path]:
+    name, separator, rest = argument.partition("=")
+    # A path may hold "=" itself, as in runs/lr=1e-4. The shell leaves a "~" after the "=" alone.
+    named = separator and not Path(argument).exists()
+    name, path = (name.strip(), Path(rest).expanduser()) if named else ("", Path(argument))
+    if not (rest if named else argument) or not path.exists():
+        raise UserError(f"{argument}: no such file or folder.")
+    return name, path
+
+
+def _telling_parts(path: Path) -> tuple[str, ...]:
+    """The path's parts, less those that every output shares."""
+    path = path.resolve() if path.name in ("", "..") else path.absolute()
+    if path.name == "predictions.jsonl":
+        path = path.parent
+    if path.name == "test" and (path.parent / "config.json").is_file():
+        path = path.parent
+    return (*path.parent.parts, path.stem if path.is_file() else path.name)
+
+
+def _shortest_name(parts: tuple[str, ...], everyone: set[tuple[str, ...]]) -> str:
+    length = 1
+    while any(other != parts and other[-length:] == parts[-length:] for other in everyone):
+        length += 1
+    return Path(*parts[-length:]).as_posix()
+
+
+def _read_system(location: Location, data: Data | None, limit: int) -> System:
+    path = _endings_file(location)
+    if data:
+        predictions = read_predictions(path, data.stories, available=data.available)
+    elif is_json_lines(path):
+        predictions = read_prediction_lines(path)[: limit or None]
+    else:
+        raise UserError(f"{path} is read as one ending a line, so it needs its stories. Name them with --data.")
+    return System(location.name, predictions, bool(data and data.is_sample) or _scored_on_sample(path))
+
+
+def _endings_file(location: Location) -> Path:
+    path = location.path
+    if not path.is_dir():
+        return path
+    if (path / "predictions.jsonl").is_file():
+        return path / "predictions.jsonl"
+    if location.is_unfinished:
+        raise UserError(f"{path} has no test/metrics.json, so it is not a finished run. Train it to the end first.")
+    if location.is_run:
+        return path / "test" / "predictions.jsonl"
+    raise UserError(f"{path} is neither a run nor an output of `ceg evaluate`: it has no predictions.jsonl.")
+
+
+def _scored_on_sample(predictions: Path) -> bool:
+    path = predictions.with_name("metrics.json")
+    match read_json(path) if predictions.name == "predictions.jsonl" and path.is_file() else None:
+        case {"settings": {"sample": True}}:
+            return True
+    return False
+
+
+def _require_same_stories(first: str, expected: Sequence[Story], second: str, found: Sequence[Story]) -> None:
+    rule = "Systems are compared only on the same stories, in the same order"
+    for number, (one, other) in enumerate(zip(expected, found, strict=False), 1):
+        if one != other:
+            pairs = zip((*one.context, one.ending, None), (*other.context, other.ending, None), strict=False)
+            here, there = (printable(text or "")[:200] for text in next(pair for pair in pairs if pair[0] != pair[1]))
+            raise UserError(f'Story {number} differs: {first} has "{here}" where {second} has "{there}". {rule}.')
+    if len(expected) != len(found):
+        raise UserError(
+            f"{first} has {len(expected):,} stories and {second} has {len(found):,}. "
+            f"{rule}; --limit={min(len(expected), len(found))} takes those that they share."
+        )

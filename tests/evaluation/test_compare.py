@@ -1,0 +1,143 @@
+"""`ceg compare`, and the flags that choose stories and systems."""
+
+import csv
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from scipy.stats import binom
+
+from ceg_jax.data.stories import read_stories
+
+RIGHT, WRONG = "It came back home", "Nobody saw the moon"  # all of the gold ending's four tokens, and none
+
+
+def rows(result):
+    return {row["system"]: row for row in csv.DictReader(result.out.splitlines())}
+
+
+def write_stories(count):
+    Path("stories.txt").write_text("".join(f"Owl {n} woke. It flew off. It came back.\n" for n in range(count)))
+
+
+def test_runs_and_outputs_share_a_table_without_their_losses(ceg, write_run, write_output):
+    out = ceg("compare", write_run("runs/joint", [RIGHT] * 4), write_output("beams", [WRONG] * 4)).out
+    lines = [" ".join(line.split()) for line in out.splitlines()]
+    assert "joint" + " 100.00 ± 0.00" * 4 + " 25.00" * 4 in lines
+    assert "beams BLEU-1 -100.00 (-100.00, -100.00) <0.001" in lines
+    assert "loss" not in out
+
+
+def test_the_interval_is_the_binomials_when_each_ending_is_right_or_wrong(ceg, write_output):
+    row = rows(ceg("compare", write_output("a", [RIGHT] * 120 + [WRONG] * 280), "--format=csv"))["a"]
+    assert float(row["bleu_1"]) == 30
+    expected = [count / 4 for count in binom.interval(0.95, 400, 0.3)]
+    assert [float(row["bleu_1_low"]), float(row["bleu_1_high"])] == pytest.approx(expected, abs=0.26)
+
+
+def test_the_test_is_paired_and_two_sided(ceg, write_output):
+    # b wins 3 stories and loses none, so a resample shows no gain only if it misses all 3.
+    write_output("a", [RIGHT] * 50 + [WRONG] * 50)
+    write_output("b", [RIGHT] * 53 + [WRONG] * 47)
+    gain = rows(ceg("compare", "a", "b", "--format=csv"))["b"]
+    loss = rows(ceg("compare", "a", "b", "--format=csv", "--baseline=b"))["a"]
+    assert (float(gain["bleu_2_difference"]), float(loss["bleu_2_difference"])) == (3, -3)
+    assert float(gain["bleu_2_p"]) == float(loss["bleu_2_p"]) == pytest.approx(2 * 0.97**100, abs=0.015)
+    assert not [column for column in gain if column.startswith("distinct_1_")]
+
+
+def test_a_system_against_itself_has_p_of_one(ceg, write_output):
+    write_output("a", [RIGHT, WRONG, "It came late"] * 5)
+    row = rows(ceg("compare", "a", "a", "--format=csv"))["a (2)"]
+    assert [float(row[f"bleu_{n}_p"]) for n in (1, 2, 3, 4)] == [1, 1, 1, 1]
+
+
+def test_the_seed_alone_decides_the_resamples(ceg, write_output):
+    write_output("a", [" ".join(["It came"] + ["far"] * n) for n in range(30)])
+    write_output("b", [WRONG] * 30)
+    first = rows(ceg("compare", "a", "--format=csv"))["a"]
+    assert rows(ceg("compare", "a", "b", "--format=csv"))["a"] == first
+    assert rows(ceg("compare", "a", "--format=csv", "--seed=1"))["a"] != first
+
+
+def test_systems_are_named_by_what_tells_them_apart(ceg, write_run):
+    for name in ("x/seed=1", "y/seed=1", "z", "other"):
+        write_run(name, [RIGHT])
+    result = ceg("compare", "x/seed=1", "y/seed=1", "z/test/predictions.jsonl", "My model=other", "--format=csv")
+    assert list(rows(result)) == ["x/seed=1", "y/seed=1", "z", "My model"]
+
+
+def test_a_file_of_endings_is_cut_with_its_stories(ceg):
+    write_stories(3)
+    Path("mine.txt").write_text("It came back.\nIt came back.\nNo\n")
+    table = rows(ceg("compare", "mine.txt", "--data=stories.txt", "--limit=2", "--copy", "--format=csv"))
+    assert (table["mine"]["stories"], float(table["mine"]["bleu_4"])) == ("2", 100)
+    assert float(table["copy of last sentence"]["bleu_1"]) == 50  # "It" and "." of "It flew off."
+
+
+def test_a_limit_cuts_outputs_to_the_stories_that_they_share(ceg, write_output):
+    write_output("short", [RIGHT] * 2)
+    write_output("long", [RIGHT] * 2 + [WRONG])
+    assert "short has 2 stories and long has 3" in ceg("compare", "short", "long", status=2).err
+    assert float(rows(ceg("compare", "short", "long", "--limit=2", "--format=csv"))["long"]["bleu_1"]) == 100
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["a", "shifted"], 'Story 1 differs: a has "Owl 0 woke." where shifted has "Owl 1 woke."'),
+        (["a", "retold"], "Story 2 differs"),
+        (["a", "--data=stories.txt"], "row 1"),
+        (["a", "unfinished"], "not a finished run"),
+        (["a", "."], "neither a run nor an output"),
+        (["a", "b=missing"], "no such file"),
+        (["a", "b="], "no such file"),
+        (["stories.txt"], "--data"),
+        (["generated"], "no gold ending"),
+        (["x=a", "x=a"], "Two systems are named 'x'"),
+        (["a", "--baseline=b"], "one of: 'a'"),
+        (["a", "--split=dev"], "--split"),
+        (["a", "--limit=-1"], "whole number"),
+    ],
+)
+def test_what_cannot_be_compared_is_refused(ceg, write_output, write_run, arguments, message):
+    write_output("a", [RIGHT] * 2)
+    write_output("shifted", [RIGHT] * 2, first=1)
+    write_output("retold", [RIGHT] * 2, targets=[RIGHT, WRONG])
+    write_output("generated", [RIGHT], targets=[None])
+    write_run("unfinished")
+    write_stories(2)
+    result = ceg("compare", *arguments, status=2)
+    assert message in result.err
+    assert not result.out
+
+
+@pytest.mark.parametrize("format", ["text", "markdown", "csv", "latex"])
+def test_every_format_marks_sample_scores_and_published_figures(ceg, write_output, format):
+    result = ceg("compare", write_output("ours", [RIGHT], sample=True), "--published", f"--format={format}")
+    lines = result.out.splitlines()
+    assert "sample data" in next(line for line in lines if "ours" in line)
+    assert "derived, not rerun" in next(line for line in lines if "CEG" in line and "26.9" in line)
+    assert "not the paper's full test set" in result.err
+
+
+def test_a_source_with_splits_gives_its_test_stories(ceg):
+    Path("gold.txt").write_text("".join(f"{story.ending}\n" for story in read_stories("sample").split("test")), "utf-8")
+    row = rows(ceg("compare", "gold.txt", "--data=sample", "--format=csv"))["gold"]
+    assert (float(row["bleu_1"]), row["note"]) == (100, "sample data")
+
+
+@pytest.mark.parametrize("split", ["test", "dev"])
+def test_only_the_papers_test_set_goes_with_published_figures(ceg, shared, split):
+    folder = shared / "data" / "rocstories"
+    endings = f"GRF={folder / 'grf_test_endings.txt'}"
+    result = ceg("compare", endings, f"--data={folder}", f"--split={split}", "--published", "--format=csv")
+    assert ("not the paper's full test set" in result.err) == (split == "dev")
+    assert (rows(result)["GRF"]["bleu_1"] == "26.0785") == (split == "test")
+
+
+def test_the_commands_never_import_jax():
+    modules = "cli.compare, cli.report, cli.sheet, cli.ratings, evaluation.report, evaluation.ratings, data.stories"
+    imports = ", ".join(f"ceg_jax.{name}" for name in modules.split(", "))
+    subprocess.run([sys.executable, "-c", f"import sys, {imports}; assert 'jax' not in sys.modules"], check=True)

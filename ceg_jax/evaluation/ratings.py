@@ -1,0 +1,100 @@
+"""Reading raters' sheets back, and summing them up for each system."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+from statistics import fmean
+
+from ceg_jax.data.tables import Row, read_table
+from ceg_jax.errors import UserError
+from ceg_jax.evaluation.agreement import exact_agreement, ordinal_alpha
+from ceg_jax.evaluation.sheets import COLUMNS, SCALES, Item, Key
+from ceg_jax.evaluation.tables import printable
+
+logger = logging.getLogger(__name__)
+
+Ratings = dict[tuple[str, str], int]  # one rater's, by item id and scale
+
+_RATING = re.compile(r"([123])([.,]0+)?")  # a column formatted with decimals is saved as 2.00 or 2,00
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """The outcome on one scale."""
+
+    means: dict[str, float]  # by system; empty if no story has all its endings rated
+    stories: int
+    alpha: float | None
+    exact_agreement: float | None
+
+
+def read_sheets(paths: Sequence[Path], key: Key) -> list[Ratings]:
+    """Reads one sheet for each rater."""
+    raters = [_read_sheet(path, key) for path in paths]
+    for (first, one), (second, other) in combinations(zip(paths, raters, strict=True), 2):
+        if first.samefile(second):
+            raise UserError(f"{second} is given twice, which would count as two raters who always agree.")
+        if one == other:
+            logger.warning("%s and %s hold the very same ratings. Is one a copy of the other?", first, second)
+    return raters
+
+
+def summarise(raters: Sequence[Ratings], key: Key, scale: str) -> Summary:
+    """Averages over an ending's raters and then over stories, so that every story weighs the same."""
+    units = [[rater[item.id, scale] for rater in raters if (item.id, scale) in rater] for item in key.items]
+    stories: defaultdict[int, dict[str, float]] = defaultdict(dict)
+    for item, unit in zip(key.items, units, strict=True):
+        if unit:
+            stories[item.story].update(dict.fromkeys(item.systems, fmean(unit)))
+    # Means over different stories could not be compared.
+    whole = [story for story in stories.values() if len(story) == len(key.systems)]
+    means = {system: fmean(story[system] for story in whole) for system in key.systems} if whole else {}
+    return Summary(means, len(whole), ordinal_alpha(units), exact_agreement(units))
+
+
+def _read_sheet(path: Path, key: Key) -> Ratings:
+    items = {item.id: item for item in key.items}
+    origins: dict[str, str] = {}
+    ratings: Ratings = {}
+    for row in read_table(path, COLUMNS):
+        item = items.get(row["item"].casefold())
+        if item is None:
+            raise UserError(f"{row.origin}: the key has no item {row['item']!r}. Is it this sheet's key?")
+        if item.id in origins:
+            raise UserError(f"{row.origin}: {item.id} is also at {origins[item.id]}. Each rater needs a file.")
+        origins[item.id] = row.origin
+        _require_same_text(row, item)
+        ratings.update({(item.id, scale): _rating(row, scale) for scale in SCALES if row[scale]})
+    if not ratings:
+        raise UserError(f"{path} has no ratings. Was it saved after it was filled in?")
+    if unrated := [name for name in items if any((name, scale) not in ratings for scale in SCALES)]:
+        logger.warning(
+            "%s lacks a rating for %d of %d items, first for %s.", path, len(unrated), len(items), unrated[0]
+        )
+    return ratings
+
+
+def _rating(row: Row, scale: str) -> int:
+    found = _RATING.fullmatch(row[scale])
+    if not found:
+        raise UserError(f"{row.origin}: {scale} is {row[scale][:40]!r}. A rating is 1, 2 or 3, or is left empty.")
+    return int(found[1])
+
+
+def _require_same_text(row: Row, item: Item) -> None:
+    """Every sheet has the same ids, so only the text shows a wrong key, or a sort that left a column behind."""
+    for column, expected in (("context", item.context), ("ending", item.ending)):
+        if _letters(row[column]) != _letters(printable(expected)):
+            raise UserError(
+                f"{row.origin}: the {column} of {item.id} should be {expected[:80]!r}. "
+                "Either the key is another sheet's, or the text was edited, or only some columns were sorted."
+            )
+
+
+def _letters(text: str) -> str:
+    """What survives a spreadsheet, which may curl quotes, drop a leading apostrophe and garble accents."""
+    return re.sub(r"[^A-Za-z0-9]", "", text).lower()

@@ -1,0 +1,103 @@
+"""The blind sheet that raters fill in, and the key that says whose ending each row holds."""
+
+import csv
+import random
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ceg_jax.errors import UserError
+from ceg_jax.evaluation.systems import System
+from ceg_jax.evaluation.tables import spreadsheet_text
+from ceg_jax.files import read_versioned_json, replacing_file, write_json
+
+KEY_FORMAT_VERSION = 1
+SCALES = ("reasonableness", "fluency")
+COLUMNS = ("item", "context", "ending", *SCALES)
+_INSTRUCTIONS = (
+    "Rate each ending on both scales: 1 (poor) or 2 (fair) or 3 (good). Change nothing else. Save as CSV UTF-8.",
+    "Reasonableness: does the ending suit the story's context?",
+    "Fluency: is the ending grammatical and easy to read?",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """A row of the sheet."""
+
+    id: str
+    story: int  # its place in the systems' files, from 1
+    context: str
+    ending: str
+    systems: tuple[str, ...]  # every system that wrote this very ending
+
+
+@dataclass(frozen=True, slots=True)
+class Key:
+    systems: tuple[str, ...]
+    items: tuple[Item, ...]
+    seed: int
+    is_sample: bool
+
+
+def draw_key(systems: Sequence[System], stories: int, seed: int) -> Key:
+    """Draws the stories in a random order, and shuffles the endings within each, so that a context is read once."""
+    draw = random.Random(seed)
+    available = len(systems[0].predictions)
+    items: list[Item] = []
+    for index in draw.sample(range(available), min(stories, available)):
+        context = _single_spaced(" ".join(systems[0].predictions[index].story))
+        writers: dict[str, list[str]] = {}
+        for system in systems:
+            ending = _single_spaced(system.predictions[index].ending) or "(no ending)"
+            writers.setdefault(ending, []).append(system.name)
+        for ending in draw.sample(list(writers), len(writers)):
+            # The word keeps a spreadsheet from reading the id as a number or a date.
+            items.append(Item(f"item{len(items) + 1:04}", index + 1, context, ending, tuple(writers[ending])))
+    names = tuple(system.name for system in systems)
+    return Key(names, tuple(items), seed, any(system.is_sample for system in systems))
+
+
+def write_sheet_and_key(key: Key, sheet_path: Path, key_path: Path) -> None:
+    """Writes both files or neither, and never over a file that exists."""
+    if sheet_path.resolve() == key_path.resolve():
+        raise UserError(f"The sheet and its key cannot both be {key_path}.")
+    for path, loss in ((sheet_path, "may hold ratings"), (key_path, "may be the only key to a sheet")):
+        if path.exists():
+            raise UserError(f"{path} already exists and {loss}. Choose another name.")
+    write_json(key_path, {"format_version": KEY_FORMAT_VERSION, **asdict(key)})
+    try:
+        _write_sheet(key.items, sheet_path)
+    except BaseException:
+        key_path.unlink()
+        raise
+
+
+def read_key(path: Path) -> Key:
+    stored = read_versioned_json(path, KEY_FORMAT_VERSION)
+    try:
+        items = tuple(Item(**item | {"systems": tuple(item["systems"])}) for item in stored["items"])
+        return Key(tuple(stored["systems"]), items, stored["seed"], stored["is_sample"])
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{path} is not a key that `ceg sheet` wrote.") from error
+
+
+def _write_sheet(items: Sequence[Item], path: Path) -> None:
+    # Without a byte-order mark, Excel reads UTF-8 as the local code page.
+    with replacing_file(path, encoding="utf-8-sig") as file:
+        writer = csv.writer(file)
+        writer.writerows([line] for line in _INSTRUCTIONS)
+        writer.writerow(COLUMNS)
+        writer.writerows([item.id, _cell(item.context), _cell(item.ending), *("" for _ in SCALES)] for item in items)
+
+
+def _cell(text: str) -> str:
+    """Also keeps a spreadsheet from turning a short text such as 3.50, May 5 or true into a value."""
+    cell = spreadsheet_text(text)
+    like_value = text.casefold() in ("true", "false") or (len(text.split()) <= 3 and any(map(str.isdigit, text)))
+    return f"'{cell}" if like_value and not cell.startswith("'") else cell
+
+
+def _single_spaced(text: str) -> str:
+    """A system's habits of spacing would give it away."""
+    return " ".join(text.split())

@@ -1,0 +1,82 @@
+"""Training curves: read from runs' logs, drawn as SVG."""
+
+import io
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ceg_jax.data.lines import read_lines
+from ceg_jax.errors import UserError
+
+MAX_POINTS = 300  # the paper's recipe takes 180,000 steps
+_CHARTS = (  # stage, key, title
+    ("teacher", "loss", "Teacher loss"),
+    ("joint", "event_loss", "Event loss"),
+    ("joint", "ending_loss", "Ending loss"),
+    ("joint", "dev_bleu_1", "Dev BLEU-1"),
+)
+_INK, _GRID = "#5d6673", "#e6e8ec"
+
+
+@dataclass(frozen=True, slots=True)
+class Chart:
+    title: str
+    curves: Mapping[str, np.ndarray]  # by run: [points, 2] of step and value
+
+
+def read_charts(runs: Mapping[str, Path]) -> list[Chart]:
+    """Returns the charts for which at least one run has figures."""
+    curves: dict[tuple[str, str], dict[str, np.ndarray]] = {(stage, key): {} for stage, key, _ in _CHARTS}
+    for name, folder in runs.items():
+        for stage in ("teacher", "joint"):
+            keys = [key for own, key in curves if own == stage]
+            for key, points in _read_log(folder / stage / "metrics.jsonl", keys).items():
+                curves[stage, key][name] = _thinned(np.array(points))
+    return [Chart(title, curves[stage, key]) for stage, key, title in _CHARTS if curves[stage, key]]
+
+
+def draw(chart: Chart, colours: Mapping[str, str]) -> bytes:
+    """Returns an SVG without title or legend: the page sets those as text."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+
+    figure = Figure(figsize=(3.4, 2.1), layout="constrained")
+    axes = figure.subplots()
+    for name, points in chart.curves.items():
+        axes.plot(*points.T, color=colours[name], linewidth=1.5, marker="o" if len(points) <= 32 else "", markersize=3)
+    axes.set_xlabel("step", color=_INK, fontsize=9)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.yaxis.set_major_locator(MaxNLocator(5))
+    axes.tick_params(colors=_INK, labelsize=9, length=0)
+    axes.grid(color=_GRID)
+    axes.spines[:].set_visible(False)
+    svg = io.BytesIO()
+    with rc_context({"svg.hashsalt": "ceg"}):  # with no date either, the same runs give the same page
+        figure.savefig(svg, format="svg", transparent=True, metadata={"Date": None})
+    return svg.getvalue()
+
+
+def _read_log(path: Path, keys: Sequence[str]) -> dict[str, list[tuple[float, float]]]:
+    points: dict[str, list[tuple[float, float]]] = {}
+    for number, line in enumerate(read_lines(path) if path.exists() else (), 1):
+        try:
+            record: Any = json.loads(line)
+            for key in keys:
+                if record.get(key) is not None and math.isfinite(record[key]):
+                    points.setdefault(key, []).append((float(record["step"]), record[key]))
+        except (ValueError, AttributeError, KeyError, TypeError) as error:
+            if line.strip() and line.endswith("\n"):  # a run in progress may be halfway through its last line
+                raise UserError(f"{path}, row {number}: this is not a line of a training log.") from error
+    return points
+
+
+def _thinned(points: np.ndarray) -> np.ndarray:
+    """Means over neighbouring steps, which also calms the noise of small batches."""
+    return np.array([part.mean(axis=0) for part in np.array_split(points, min(len(points), MAX_POINTS))])

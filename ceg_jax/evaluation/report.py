@@ -1,0 +1,71 @@
+"""One self-contained HTML page of scores, training curves and case studies."""
+
+import base64
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from ceg_jax.errors import UserError
+from ceg_jax.evaluation.comparison import Comparison, difference_table, notes, score_table, warnings
+from ceg_jax.evaluation.curves import MAX_POINTS, draw, read_charts
+from ceg_jax.evaluation.systems import Location, System
+
+# The first six are from Okabe and Ito's palette, which colour-blind readers can tell apart.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4fbb", "#7a5c3e", "#444b55")
+
+
+def render_report(locations: Sequence[Location], systems: Sequence[System], comparison: Comparison | None) -> str:
+    """`locations` may hold unfinished runs, which have curves but are not among `systems`."""
+    names = dict.fromkeys([*(location.name for location in locations), *(system.name for system in systems)])
+    colours = dict(zip(names, cycle(_COLOURS)))
+    charts = read_charts({location.name: location.path for location in locations if location.is_run})
+    unfinished = [f"{place.name} has not finished, so it has no scores." for place in locations if place.is_unfinished]
+
+    environment = Environment(
+        loader=PackageLoader("ceg_jax.evaluation"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment.get_template("report.html").render(
+        colours=colours,
+        comparison=comparison,
+        scores=comparison and score_table(comparison),
+        differences=comparison and difference_table(comparison),
+        notes=notes(comparison) if comparison else [],
+        warnings=unfinished + (warnings(comparison) if comparison else []),
+        charts=[(chart.title, base64.b64encode(draw(chart, colours)).decode()) for chart in charts],
+        charted=[name for name in names if any(name in chart.curves for chart in charts)],
+        max_points=MAX_POINTS,
+        cases=systems and _cases(systems, colours),
+    )
+
+
+def _cases(systems: Sequence[System], colours: dict[str, str]) -> dict[str, Any]:
+    """The stories as data. The page's script draws a few at a time: 160,000 table cells would stall a browser."""
+    return {
+        "stories": [{"context": line.story, "target": line.target} for line in systems[0].predictions],
+        "systems": [
+            {
+                "name": system.name,
+                "colour": colours[system.name],
+                "relations": _relations(system),
+                "endings": [line.ending for line in system.predictions],
+                "events": [line.events for line in system.predictions],
+            }
+            for system in systems
+        ],
+    }
+
+
+def _relations(system: System) -> tuple[str, ...]:
+    """The relations that head each of a system's tables of events."""
+    relations = next((line.relations for line in system.predictions if line.events), ())
+    for number, line in enumerate(system.predictions, 1):
+        if line.events and line.relations != relations:
+            raise UserError(f"Story {number} of {system.name!r} has other relations than the stories before it.")
+    return relations

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -97,4 +98,4 @@ def _require_same_text(row: Row, item: Item) -> None:
 
 def _letters(text: str) -> str:
     """What survives a spreadsheet, which may curl quotes, drop a leading apostrophe and garble accents."""
-    return re.sub(r"[^A-Za-z0-9]", "", text).lower()
+    return re.sub(r"[^A-Za-z0-9]", "", unicodedata.normalize("NFC", text)).lower()

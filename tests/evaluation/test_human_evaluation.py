@@ -116,6 +116,13 @@ def test_a_sheet_reads_the_same_after_a_spreadsheet_has_had_it(ceg, small_sheet)
     assert ceg("ratings", "saved.csv", "--key=key.json") == ceg("ratings", fill("ann.csv", ANN), "--key=key.json")
 
 
+def test_retyped_quotes_and_accents_are_the_same_text(ceg, write_output):
+    ceg("sheet", write_output("a", ["Zoë's out."]), *FILES)
+    sheet = Path(fill("ann.csv", {"Zoë's out.": "32"}))
+    sheet.write_text(sheet.read_text("utf-8").replace("ë'", "e\u0308\u2019"), "utf-8")
+    assert table(ceg("ratings", sheet, "--key=key.json", "--format=csv"))["a"] == ["3.000", "2.000"]
+
+
 def test_an_ending_that_two_systems_share_is_rated_once_for_both(ceg, write_output):
     ceg("sheet", write_output("a", ["Same", "Ant"]), write_output("b", ["Same", "Bat"]), *FILES)
     assert len(read_sheet()[1]) == 3

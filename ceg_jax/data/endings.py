@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ceg_jax.data import limits
 from ceg_jax.data.json_lines import is_json_lines, read_records
-from ceg_jax.data.lines import read_lines
+from ceg_jax.data.lines import read_lines, tidy
 from ceg_jax.data.records import Prediction, Story
 from ceg_jax.data.sentences import text_key
 from ceg_jax.data.story_files import checked_sentences
@@ -72,7 +72,7 @@ def _plain_endings(path: Path) -> list[str]:
         raise UserError(f"{path} is named as a table. Save the endings as a .txt file, one a line, without quoting.")
     endings = []
     for number, line in enumerate(read_lines(path), start=1):
-        endings.append(line.strip())
+        endings.append(tidy(line))
         limits.check_length(endings[-1], limits.MAX_EVENT_CHARACTERS, "the ending", f"{path}, row {number}")
     return endings
 

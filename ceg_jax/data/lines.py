@@ -55,10 +55,11 @@ def require_file(path: Path) -> None:
 
 
 def tidy(text: str) -> str:
-    """Strips the ends, and reads a line break with the space around it as one space.
+    """Strips the ends, and reads a no-break space, or a line break with the space around it, as one space.
 
     Other inner spacing stays, because the paper's metrics count it as tokens.
     """
+    text = text.replace("\xa0", " ")
     if "\n" in text or "\r" in text:
         return " ".join(filter(None, map(str.strip, _LINE_BREAK.split(text))))
     return text.strip()

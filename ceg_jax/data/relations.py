@@ -8,6 +8,7 @@ from ceg_jax.data.hub import local_path
 from ceg_jax.data.json_lines import is_json_lines, read_records
 from ceg_jax.data.lines import tidy
 from ceg_jax.data.records import SENTENCE_SLOT, Relation
+from ceg_jax.data.sentences import text_key
 from ceg_jax.data.tables import read_table
 from ceg_jax.errors import UserError
 
@@ -33,10 +34,15 @@ def read_relations(source: str) -> tuple[Relation, ...]:
     if not source:
         return PAPER_RELATIONS
     relations: dict[str, Relation] = {}
+    types: dict[str, str] = {}
     for values, origin in _entries(local_path(source)):
         relation = _checked_relation(values, origin)
         if relation.name in relations:
             raise UserError(f"{origin}: the name {relation.name!r} is used twice. Give each relation its own.")
+        # Two spellings of one type would make an ablation drop half of it.
+        spelling = types.setdefault(text_key([relation.type]), relation.type)
+        if spelling != relation.type:
+            raise UserError(f"{origin}: the type {relation.type!r} is spelt {spelling!r} above. Use one spelling.")
         relations[relation.name] = relation
     if not relations:
         raise UserError(f"{source} holds no relations.")

@@ -147,7 +147,12 @@ def _paper_splits(spring_file: Path, winter_file: Path, with_endings: bool) -> _
 
 def _part_stories(parts: Sequence[Part], with_endings: bool) -> _Splits | Sequence[Story]:
     def stories_of(chosen: Iterable[Part]) -> list[Story]:
-        return [story for part in chosen for story in table_stories(part.rows(), with_endings)]
+        # ROCStories has stories without a single full stop, and a user cannot mend a hub data set.
+        unsplit: list[str] = []
+        stories = [story for part in chosen for story in table_stories(part.rows(), with_endings, unsplit)]
+        if unsplit:
+            logger.warning(f"Stories left out because they are one sentence: {len(unsplit):,} (first at {unsplit[0]}).")
+        return stories
 
     for part in parts:
         if not column_positions(part.columns).keys() & {"sentence1", "text"}:

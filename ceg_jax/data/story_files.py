@@ -1,4 +1,4 @@
-"""One story from each format: a row of a table, a line of the release's JSON Lines, GRF's two files, plain text."""
+"""The stories in each format: a table, the release's JSON Lines, GRF's two files and plain text."""
 
 import itertools
 import json
@@ -26,13 +26,21 @@ _OFFICIAL_SENTENCES = 5
 _GRF_START = re.compile(rf'"?\d+"? *([{DELIMITERS}])')
 
 
+class _OneSentenceError(UserError):
+    """Running text in which no ending can be told from the context."""
+
+
 def read_story_file(path: Path, with_endings: bool) -> Iterator[Story]:
     if is_json_lines(path):
         return _release_stories(path, with_endings)
-    for column in ("sentence1", "text"):
+    named_as_table = path.suffix.lower() in TABLE_SUFFIXES
+    first_line, _ = next(filled_lines(path), ("", ""))
+    # A spreadsheet saves TSV as .txt, but "They call, text, and write." is a story and no header.
+    starts_with_prose = not named_as_table and re.search(r"[.!?]", first_line)
+    for column in ("sentence1",) if starts_with_prose else ("sentence1", "text"):
         if has_columns(path, [column]):
             return table_stories(read_table(path, [column]), with_endings)
-    if path.suffix.lower() in TABLE_SUFFIXES:
+    if named_as_table:
         raise UserError(
             f"{path} has no header with the columns sentence1 to sentence5, or with a column named text. "
             "If it is GRF's source.csv, name its folder. If it is a story a line, rename it to end in .txt."
@@ -40,11 +48,17 @@ def read_story_file(path: Path, with_endings: bool) -> Iterator[Story]:
     return (text_story(line, origin, with_endings) for line, origin in filled_lines(path))
 
 
-def table_stories(rows: Iterable[Row], with_endings: bool) -> Iterator[Story]:
+def table_stories(rows: Iterable[Row], with_endings: bool, unsplit: list[str] | None = None) -> Iterator[Story]:
+    """Given `unsplit`, a text of one sentence is not refused: it is left out, and its origin is added to that list."""
     columns = None
     for row in rows:
         if "sentence1" not in row:
-            yield text_story(row["text"], row.origin, with_endings)
+            try:
+                yield text_story(row["text"], row.origin, with_endings)
+            except _OneSentenceError:
+                if unsplit is None:
+                    raise
+                unsplit.append(row.origin)
             continue
         context, ending = columns = columns or _story_columns(row, with_endings)
         yield checked_story([row[name] for name in context], row[ending] if ending else None, row.origin, with_endings)
@@ -56,7 +70,7 @@ def text_story(text: str, origin: str, with_endings: bool) -> Story:
     if not with_endings or not sentences:
         return checked_story(sentences, None, origin, with_endings)
     if len(sentences) == 1:
-        raise UserError(
+        raise _OneSentenceError(
             f"{origin}: found one sentence, and a story needs a context and an ending. Put each whole story on one "
             "line, with a full stop and a space between its sentences."
         )

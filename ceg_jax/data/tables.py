@@ -84,7 +84,7 @@ def read_table(path: Path, required: Sequence[str]) -> Iterator[Row]:
         if len(cells) > max(widths) or without_trailing_blanks(cells[named:]):
             raise UserError(
                 f"{origin}: the row has {len(cells)} cells for {named} named columns. "
-                f"Put double quotes around any cell that holds {header.delimiter!r}."
+                f"Put double quotes around any cell that holds {header.delimiter!r}, and name every column."
             )
         yield Row(columns, cells, origin)
 

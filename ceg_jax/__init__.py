@@ -1,1 +1,34 @@
-"""CEG in JAX."""
+"""CEG in JAX. These names are the public API (docs/api.md); the modules beneath them are not."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ceg_jax.data.records import Prediction, Story
+    from ceg_jax.errors import UserError
+    from ceg_jax.evaluation.metrics import score_endings
+    from ceg_jax.pipeline.api import Model, load_model
+    from ceg_jax.pipeline.config import load_config
+
+__all__ = ["Model", "Prediction", "Story", "UserError", "load_config", "load_model", "score_endings"]
+
+# Imported on first use, so that `ceg --help` does not wait for JAX.
+_HOMES = {
+    "Model": "pipeline.api",
+    "Prediction": "data.records",
+    "Story": "data.records",
+    "UserError": "errors",
+    "load_config": "pipeline.config",
+    "load_model": "pipeline.api",
+    "score_endings": "evaluation.metrics",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,9 +1,11 @@
 """Devices, hosts and where each array lives."""
 
+import json
 import logging
 import math
-import os
 import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -72,13 +74,6 @@ def log_devices(mesh: Mesh) -> None:
         log.warning('This machine has an NVIDIA GPU, but JAX is on the CPU. Install it with: pip install ".[cuda]"')
 
 
-def use_compilation_cache() -> None:
-    """Keeps compiled programs between runs, unless the user has chosen a place for them."""
-    if jax.config.jax_compilation_cache_dir is None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ceg-jax" / "compiled"
-        jax.config.update("jax_compilation_cache_dir", str(cache))
-
-
 def state_shardings(shapes: Any, mesh: Mesh) -> Any:
     """Splits each array over the fsdp axis, along its longest axis that divides."""
 
@@ -124,20 +119,36 @@ def is_lead() -> bool:
     return jax.process_index() == 0
 
 
-def wait_for_all(name: str) -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(name)
-
-
-def gather_bytes(mine: bytes) -> list[bytes]:
-    """Every host's bytes, in order of host."""
+def on_lead(work: Callable[[], Any]) -> Any:
+    """Runs `work` on the lead host alone. Every host waits, and gets its result (as JSON) or its refusal."""
     if jax.process_count() == 1:
-        return [mine]
+        return work()
+    try:
+        mine = {"result": work() if is_lead() else None}
+    except (UserError, OSError) as error:
+        mine = {"error": str(error)}
+    lead = gather(mine)[0]
+    if "error" in lead:
+        raise UserError(lead["error"])
+    return lead["result"]
+
+
+def gather(value: Any) -> list[Any]:
+    """Every host's value, in order of host. It travels as JSON."""
+    if jax.process_count() == 1:
+        return [value]
+    mine = json.dumps(value).encode()
     sizes = multihost_utils.process_allgather(np.int32(len(mine)))
     room = 2 ** math.ceil(math.log2(max(sizes.max(), 1)))  # few sizes, so few compilations
     padded = multihost_utils.process_allgather(np.frombuffer(mine.ljust(room), np.uint8))
-    return [row[:size].tobytes() for row, size in zip(padded, sizes, strict=True)]
+    return [json.loads(row.tobytes()) for row in padded]
 
 
-def on_any_host(flag: bool) -> bool:
-    return any(gather_bytes(b"1" if flag else b""))
+@contextmanager
+def explaining_out_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        raise UserError(f"The device ran out of memory. {advice}") from error

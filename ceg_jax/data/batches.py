@@ -41,7 +41,9 @@ class Division:
         share = math.ceil(batch_size / devices)
         micro_batches = math.ceil(share / (micro_batch_size or share))
         stories = math.ceil(share / micro_batches)
-        per_pack = min(range(MAX_STORIES_PER_PACK, 0, -1), key=lambda size: (-stories % size + 0.5) / stories - size / 50)
+        per_pack = min(
+            range(MAX_STORIES_PER_PACK, 0, -1), key=lambda size: (-stories % size + 0.5) / stories - size / 50
+        )
         return cls(devices, micro_batches, math.ceil(stories / per_pack), per_pack)
 
     @property
@@ -95,7 +97,9 @@ class Packer:
         def place(row_length: int) -> tuple[Shape, Placement, Placement | None]:
             whole = Placement.in_rows(events, lengths, row_length)
             texts = Placement.in_rows(events, text_lengths, row_length) if self.with_text else None
-            sizes = (int(round_up(size, 16)) for size in (demand.event_labels, demand.context_tokens, demand.ending_tokens))
+            sizes = (
+                int(round_up(size, 16)) for size in (demand.event_labels, demand.context_tokens, demand.ending_tokens)
+            )
             labels, context, ending = sizes
             return Shape(whole.rows, labels, context, ending, texts.rows if texts else 0, row_length), whole, texts
 

@@ -1,5 +1,6 @@
 """BART's tokenizer: no special tokens added, and none read out of users' text."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from ceg_jax.errors import UserError
 
 BOS, PAD, EOS = 0, 1, 2
 SPECIAL_TOKENS = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
+# The release decodes with transformers 4, which closes these gaps.
+_LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)")
 
 
 class Tokenizer:
@@ -43,4 +46,5 @@ class Tokenizer:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        return [text.strip() for text in self._backend.decode_batch(sequences, skip_special_tokens=True)]
+        texts = self._backend.decode_batch(sequences, skip_special_tokens=True)
+        return [_LOOSE_SPACE.sub("", text.replace(" ' ", "'")).strip() for text in texts]

@@ -61,6 +61,12 @@ class CEG(nn.Module):
         return States(embed(self.embedding, tokens.ids, self.config), tokens.layout)
 
 
+def losses(config: ModelConfig, params: Params, batch: Batch, dropout_key: Array | None = None) -> Losses:
+    """Dropout is on when there is a key for it."""
+    rngs = None if dropout_key is None else {"dropout": dropout_key}
+    return CEG(config).apply({"params": params}, batch, train=dropout_key is not None, rngs=rngs)
+
+
 def embed(table: Array, ids: Array, config: ModelConfig) -> Array:
     vectors = jnp.take(table, ids, axis=0, mode="clip")
     return vectors * math.sqrt(config.bart.d_model) if config.bart.scale_embedding else vectors

@@ -70,7 +70,9 @@ def _read_config(path: Path, name: str) -> BartConfig:
         raise UserError(f"{name} uses the activation {stored['activation_function']!r}; only gelu and relu are built.")
     # Where a config is silent, transformers leaves these two dropouts off.
     stored = {"attention_dropout": 0.0, "activation_dropout": 0.0} | stored
-    return BartConfig(**{field.name: stored[field.name] for field in dataclasses.fields(BartConfig) if field.name in stored})
+    return BartConfig(
+        **{field.name: stored[field.name] for field in dataclasses.fields(BartConfig) if field.name in stored}
+    )
 
 
 def _fetch(name: str, patterns: list[str]) -> Path:
@@ -83,7 +85,9 @@ def _fetch(name: str, patterns: list[str]) -> Path:
     import huggingface_hub
 
     cached = huggingface_hub.try_to_load_from_cache(name, patterns[0].replace("*", ""))
-    if isinstance(cached, str) and any((Path(cached).parent / file).exists() for file in ("tokenizer.json", "merges.txt")):
+    if isinstance(cached, str) and any(
+        (Path(cached).parent / file).exists() for file in ("tokenizer.json", "merges.txt")
+    ):
         return Path(cached).parent
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))

@@ -1,6 +1,7 @@
 """Matrix products in the model's compute type."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,13 @@ def product(spec: str, left: Array, right: Array, compute: Compute, dtype: str |
     if compute.dtype == "float32":
         return jnp.einsum(spec, left, right, precision=compute.precision)
     return _half_product(spec, dtype or compute.dtype, left, right)
+
+
+def rounded_weights(params: Any, compute: Compute) -> Any:
+    """Rounds the layers' matrices once, where decoding would otherwise round them at every token."""
+    return jax.tree.map_with_path(
+        lambda path, array: array.astype(compute.dtype) if path[-1].key == "kernel" else array, params
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

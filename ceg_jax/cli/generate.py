@@ -1,0 +1,69 @@
+"""`ceg generate`."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from ceg_jax.cli.data_flags import add_data_flags, select_stories
+from ceg_jax.cli.model_flags import add_decoding_flags, decode_options, open_model
+from ceg_jax.data.records import Prediction
+from ceg_jax.errors import UserError
+from ceg_jax.evaluation.tables import printable, render_table
+from ceg_jax.files import replacing_file
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, metavar="DIR", help="a saved model")
+    parser.add_argument("--story", metavar="TEXT", help="the sentences that come before the ending")
+    add_data_flags(parser, required=False)
+    parser.add_argument("--output", metavar="DIR", help="also write predictions.jsonl here")
+    parser.add_argument("--explain", action="store_true", help="rank the events by how much the ending needs each")
+    add_decoding_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from ceg_jax.data.endings import prediction_line
+    from ceg_jax.data.stories import story_from_text
+
+    if (args.story is None) == (args.data is None):
+        raise UserError("Give either --story or --data.")
+    if args.output and (Path(args.output) / "metrics.json").exists():
+        raise UserError(f"{args.output} holds an evaluation, whose predictions this would replace. Choose another.")
+    options = decode_options(args)
+    stories = select_stories(args, with_endings=False).stories if args.data else [story_from_text(args.story)]
+    spec = open_model(args)
+
+    from ceg_jax.model.saved import load_params
+    from ceg_jax.pipeline import texts
+    from ceg_jax.pipeline.generation import Generator, require_ending_writer
+
+    require_ending_writer(spec)
+    if args.explain and not spec.relations:
+        raise UserError(f"{args.model} has memory none: it reads no events, so there is nothing to explain.")
+    texts.check_fit((texts.for_generation(story, spec) for story in stories), spec)
+    generator = Generator(spec, load_params(Path(args.model), spec), options, len(stories))
+    results = generator.explained(stories) if args.explain else ((p, None) for p in generator.predictions(stories))
+    with ExitStack() as stack:
+        file = stack.enter_context(replacing_file(Path(args.output) / "predictions.jsonl")) if args.output else None
+        for prediction, drops in results:
+            print(_describe(prediction, drops), end="\n\n", flush=True)
+            if file:
+                line = json.loads(prediction_line(prediction)) | ({"drops": drops} if drops else {})
+                file.write(json.dumps(line, ensure_ascii=False) + "\n")
+
+
+def _describe(prediction: Prediction, drops: Sequence[float] | None) -> str:
+    lines = [f"{number}. {printable(sentence)}" for number, sentence in enumerate(prediction.story, 1)]
+    places = [[str(number), name] for number in range(1, len(prediction.story) + 1) for name in prediction.relations]
+    rows = [[*place, event] for place, event in zip(places, prediction.events, strict=True)]
+    if drops:
+        ranked = [
+            [f"{drop:+.4f}", *row] for drop, row in sorted(zip(drops, rows, strict=True), key=lambda pair: -pair[0])
+        ]
+        lines += ["", render_table(["nats lost without it", "sentence", "relation", "event"], ranked)]
+    elif rows:
+        lines += ["", render_table(["sentence", "relation", "event"], rows)]
+    lines += ["", *(f"Sample: {printable(sample)}" for sample in prediction.samples)]
+    return "\n".join([*lines, f"Ending: {printable(prediction.ending)}"])

@@ -1,0 +1,43 @@
+"""`ceg train`, which is also train.py."""
+
+import argparse
+import logging
+
+from ceg_jax.cli.model_flags import add_cluster_flags, start_jax
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", required=True, help="a config file, or a shipped one: joint, quickstart, ...")
+    parser.add_argument("--workdir", help="the run's folder (runs/NAME, after the config)")
+    parser.add_argument("--stop_after", choices=("teacher", "labels"), help="stop after this stage")
+    add_cluster_flags(parser)
+    parser.epilog = "--config.KEY=VALUE changes a setting. Running the same command again continues the run."
+    parser.set_defaults(overrides=[])
+
+
+def run(args: argparse.Namespace) -> None:
+    from ceg_jax.pipeline.config import load_settings, parse_overrides, split_name
+    from ceg_jax.run_folder import RunFolder
+
+    settings = load_settings(args.config, parse_overrides(args.overrides))
+    file, variant = split_name(args.config)
+    folder = RunFolder.at(args.workdir or f"runs/{file.stem}{variant and f'-{variant}'}")
+    start_jax(args)
+
+    from ceg_jax import sharding
+    from ceg_jax.evaluation.results import describe
+    from ceg_jax.interrupts import Stopped
+    from ceg_jax.pipeline.experiment import run_experiment
+
+    try:
+        metrics = run_experiment(settings, folder, args.stop_after)
+    except Stopped:
+        log.info("Stopped, with the work so far saved in %s. Run the same command again to continue.", folder.root)
+        return
+    if metrics is None:
+        log.info("Stopped after the %s. Run it without --stop_after to continue in %s.", args.stop_after, folder.root)
+    elif sharding.is_lead():
+        print(describe(metrics))
+        log.info("The model is in %s, and its endings are in %s.", folder.model, folder.test)

@@ -1,0 +1,47 @@
+"""The decoding settings: the config's `decode.*` keys and the commands' decoding flags."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ceg_jax.errors import UserError
+
+
+def _option(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass(frozen=True)
+class DecodeOptions:
+    """The defaults are the paper's: greedy, for events and for endings."""
+
+    beams: int = _option(1, "beams for the ending")
+    event_beams: int = _option(1, "beams for each event")
+    length_penalty: float = _option(1.0, "an ending's score is its log-probability over length to this power")
+    no_repeat_ngram: int = _option(0, "an ending repeats no n-gram of this size; 0 is off")
+    max_new_tokens: int = _option(50, "the most tokens in an event or an ending")
+    samples: int = _option(0, "sample this many endings and keep the one of minimum Bayes risk; 0 searches")
+    top_p: float = _option(0.9, "sample from the likeliest tokens that hold this much probability")
+    temperature: float = _option(1.0, "divides the logits when sampling")
+    seed: int = _option(0, "for sampling")
+    batch_size: int = _option(0, "stories decoded at once on each host; 0 is 4 a device on a CPU and 64 elsewhere")
+    release_positions: bool = _option(False, "reproduce the release's position fault in events")
+
+    def __post_init__(self) -> None:
+        for name, lowest, highest in (
+            ("beams", 1, 64),
+            ("event_beams", 1, 16),
+            ("length_penalty", -10, 10),
+            ("no_repeat_ngram", 0, 16),
+            ("max_new_tokens", 1, 1024),
+            ("samples", 0, 256),
+            ("top_p", 0.001, 1),
+            ("temperature", 0.001, 100),
+            ("seed", 0, 2**31 - 1),
+            ("batch_size", 0, 65536),
+        ):
+            if not lowest <= getattr(self, name) <= highest:
+                raise UserError(
+                    f"The decoding setting {name} is {getattr(self, name)}; it runs from {lowest} to {highest}."
+                )
+        if self.samples and self.beams > 1:
+            raise UserError("Endings are either sampled or searched for: set samples or beams, not both.")

@@ -1,0 +1,90 @@
+"""The compiled calls of decoding. Between them the host repacks, since only then are the events' lengths known."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from ceg_jax.data.packing import Tokens
+from ceg_jax.decoding.continuation import Prompts, continue_prompts
+from ceg_jax.decoding.search import Strategy
+from ceg_jax.model.ceg import CEG, Params, embed
+from ceg_jax.model.config import ModelConfig
+from ceg_jax.model.loss import logits_of, token_nats
+from ceg_jax.model.stacks import Decoder, Encoder, States, same_story
+
+
+@struct.dataclass
+class Written:
+    tokens: Array  # [packs, items, most new tokens]
+    lengths: Array  # [packs, items]
+
+
+@struct.dataclass
+class Candidates:
+    """Endings to be scored, one to a row."""
+
+    ids: Array  # [packs, rows, length]
+    targets: Array  # [packs, rows, length]
+    stories: Array  # [packs, rows]
+    hidden_events: Array  # [packs, rows]: the number, in its pack, of an event that this row may not see
+
+
+def encode_context(params: Params, context: Tokens, *, config: ModelConfig) -> States:
+    vectors = embed(params["embedding"], context.ids, config)
+    return Encoder(config).apply({"params": params["encoder"]}, States(vectors, context.layout))
+
+
+def write_events(
+    params: Params, context: States, prompts: Prompts, *, config: ModelConfig, strategy: Strategy, release: bool
+) -> tuple[Written, Array]:
+    """Also returns every state as [packs, slots, width]: the packed stems, then each item's steps."""
+    found, stems = continue_prompts(params, config, "inference_decoder", context, prompts, strategy, release)
+    states = [array.reshape(len(array), -1, array.shape[-1]) for array in (stems, found.states)]
+    return Written(found.tokens, found.lengths), jnp.concatenate(states, axis=1)
+
+
+def repack_states(_: Params, states: Array, slots: Tokens) -> States:
+    """`slots.ids` index the states that `write_events` returned."""
+    return States(jax.vmap(lambda pack, chosen: pack[chosen])(states, slots.ids), slots.layout)
+
+
+def remember_states(params: Params, context: States, events: States, *, config: ModelConfig) -> States:
+    return CEG(config).apply({"params": params}, context, events, method=CEG.memory)
+
+
+def remember_texts(params: Params, context: States, texts: Tokens, *, config: ModelConfig) -> States:
+    return remember_states(
+        params, context, States(embed(params["embedding"], texts.ids, config), texts.layout), config=config
+    )
+
+
+def write_endings(
+    params: Params, memory: States, prompts: Prompts, *, config: ModelConfig, strategy: Strategy
+) -> Written:
+    found, _ = continue_prompts(params, config, "generation_decoder", memory, prompts, strategy)
+    return Written(found.tokens, found.lengths)
+
+
+def score_endings(
+    params: Params, memory: States, candidates: Candidates, *, config: ModelConfig, first_event: int
+) -> Array:
+    """Each candidate's log-probability, [packs, rows]. The memory's events start at slot `first_event`."""
+    apply = functools.partial(Decoder(config).apply, {"params": params["generation_decoder"]})
+    shape = candidates.ids.shape
+    stories, hidden = (
+        jnp.broadcast_to(array[..., None], shape) for array in (candidates.stories, candidates.hidden_events)
+    )
+    sequences = memory.layout.sequences.reshape(shape[0], 1, 1, -1)
+    is_hidden = (hidden.reshape(shape[0], 1, -1, 1) == sequences) & (jnp.arange(sequences.shape[-1]) >= first_event)
+    states, _ = apply(
+        embed(params["embedding"], candidates.ids, config),
+        jnp.broadcast_to(jnp.arange(shape[2]), shape),
+        jnp.broadcast_to(jnp.tri(shape[2], dtype=bool), (*shape, shape[2])),
+        apply(memory, method=Decoder.read),
+        same_story(stories, memory.layout) & ~is_hidden,
+        method=Decoder.run,
+    )
+    return -token_nats(logits_of(states, params["generation_output"], config.compute), candidates.targets).sum(axis=-1)

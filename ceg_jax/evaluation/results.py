@@ -1,0 +1,30 @@
+"""What an evaluation leaves behind: metrics.json, predictions.jsonl and the table on the screen."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ceg_jax.data.records import Story
+from ceg_jax.evaluation.metrics import SCORE_KEYS, score_endings, score_title
+from ceg_jax.evaluation.tables import render_table
+
+METRICS = "metrics.json"
+PREDICTIONS = "predictions.jsonl"
+
+SAMPLE_NOTICE = (
+    "This is the bundled sample: a few dozen model-written stories. It shows that the code runs; its scores mean "
+    "nothing. For real ones, get ROCStories (cs.rochester.edu/nlp/rocstories) and GLUCOSE "
+    "(github.com/ElementalCognition/glucose), and set data.stories and data.knowledge: see docs/data.md."
+)
+
+
+def scores_of(endings: Iterable[str], stories: Sequence[Story]) -> dict[str, Any]:
+    return {"stories": len(stories)} | score_endings(endings, (story.ending or "" for story in stories))
+
+
+def describe(metrics: dict[str, Any]) -> str:
+    rows = [["stories", str(metrics["stories"])], *([score_title(key), f"{metrics[key]:.4f}"] for key in SCORE_KEYS)]
+    for key in ("event_loss", "ending_loss"):
+        if metrics.get(key) is not None:
+            rows.append([f"{key.replace('_', ' ')} (for parity only)", f"{metrics[key]:.6f}"])
+    table = render_table(["metric", "value"], rows)
+    return f"{table}\n{SAMPLE_NOTICE}" if metrics["settings"].get("sample") else table

@@ -1,0 +1,86 @@
+"""Finding and reading config files, and applying --config.KEY=VALUE to them."""
+
+import inspect
+import runpy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from ceg_jax.errors import UserError
+from ceg_jax.pipeline.settings import Settings
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the configs inside the package; a checkout has them beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def load_config(name: str) -> ConfigDict:
+    """Reads a config file, or a shipped config by name. What follows a colon is passed to its get_config."""
+    path, variant = split_name(name)
+    contents = _run(path)
+    get_config = contents.get("get_config")
+    if not callable(get_config):
+        raise UserError(f"{path} is not a config: it has no get_config().")
+    if variant and not inspect.signature(get_config).parameters:
+        raise UserError(f"{path} has no variants, so it has none called {variant}.")
+    if variant and variant not in contents.get("VARIANTS", [variant]):
+        raise UserError(f"{path} has no variant {variant}. It has: {', '.join(contents['VARIANTS'])}.")
+    try:
+        config = get_config(variant) if variant else get_config()
+    except (AttributeError, KeyError, NameError, TypeError, ValueError) as error:
+        raise UserError(f"{path}: {error}") from error
+    if not isinstance(config, ConfigDict | Mapping):
+        raise UserError(f"{path}: get_config() must return the config.")
+    return ConfigDict(config)
+
+
+def variants_of(name: str) -> list[str]:
+    return list(_run(split_name(name)[0]).get("VARIANTS", ()))
+
+
+def split_name(name: str) -> tuple[Path, str]:
+    """The config's file, and its variant."""
+    file, _, variant = (name, "", "") if Path(name).is_file() else name.partition(":")
+    shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.py"))}
+    if Path(file).is_file():
+        return Path(file), variant
+    if file in shipped:
+        return shipped[file], variant
+    raise UserError(f"{file}: no such config file. The shipped configs are {', '.join(shipped)}.")
+
+
+def load_settings(name: str, overrides: Mapping[str, Any]) -> Settings:
+    """A config may leave keys out: they keep the paper's values."""
+    return Settings.of(
+        _flat(load_config(str(SHIPPED / "joint.py")).to_dict()) | _flat(load_config(name).to_dict()) | dict(overrides)
+    )
+
+
+def parse_overrides(arguments: Sequence[str]) -> dict[str, str]:
+    """Takes `--config.KEY=VALUE` and `--config.KEY VALUE`; a bare `--config.KEY` is true."""
+    overrides, waiting = {}, None
+    for argument in arguments:
+        if argument.startswith("--config."):
+            key, has_value, value = argument.removeprefix("--config.").partition("=")
+            overrides[key], waiting = (value, None) if has_value else ("true", key)
+        elif waiting and not argument.startswith("--"):
+            overrides[waiting], waiting = argument, None
+        else:
+            raise UserError(f"Unknown argument {argument}. Settings are changed with --config.KEY=VALUE.")
+    return overrides
+
+
+def _run(path: Path) -> dict[str, Any]:
+    try:
+        return runpy.run_path(str(path))
+    except (ImportError, NameError, SyntaxError) as error:
+        raise UserError(f"{path} is not a working Python config: {error}") from error
+
+
+def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat

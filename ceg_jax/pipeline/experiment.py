@@ -1,0 +1,73 @@
+"""A whole run: teacher, labels, joint training, test. Each stage skips what its folder already holds."""
+
+import logging
+from contextlib import ExitStack
+from typing import Any
+
+from ceg_jax import sharding
+from ceg_jax.evaluation.results import METRICS, SAMPLE_NOTICE
+from ceg_jax.files import read_json
+from ceg_jax.interrupts import deferring_interrupts
+from ceg_jax.model.saved import load_params
+from ceg_jax.pipeline.joint import train_joint
+from ceg_jax.pipeline.plan import Plan, make_plan
+from ceg_jax.pipeline.settings import Settings, is_harmless
+from ceg_jax.pipeline.teacher import label_stories, train_teacher
+from ceg_jax.pipeline.testing import check_testable, score_model
+from ceg_jax.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def run_experiment(settings: Settings, run: RunFolder, stop_after: str | None = None) -> dict[str, Any] | None:
+    """Returns the test metrics, or None if it was told to stop sooner. Raises Stopped on SIGTERM or Ctrl-C."""
+    sharding.log_devices(sharding.make_mesh(settings.mesh.fsdp))
+    plan = make_plan(settings)
+    check_testable(plan.joint, plan.stories["test"])
+    if plan.source.is_sample:
+        log.info(SAMPLE_NOTICE)
+    fingerprints = plan.fingerprints()
+
+    with ExitStack() as stack:
+
+        def enter() -> bool:
+            if not run.is_finished:
+                stack.callback(run.lock().release)
+            run.check(settings.flat(), fingerprints, is_harmless)
+            if not run.is_finished:
+                run.write_record(settings.flat(), fingerprints)
+            return run.is_finished
+
+        if sharding.on_lead(enter):
+            log.info("%s is finished already.", run.root)
+            return read_json(run.test / METRICS)
+        stack.enter_context(deferring_interrupts())
+        return _run_stages(plan, run, stop_after)
+
+
+def _run_stages(plan: Plan, run: RunFolder, stop_after: str | None) -> dict[str, Any] | None:
+    if plan.teacher:
+        train_teacher(plan, plan.teacher, run)
+        if stop_after != "teacher":
+            label_stories(plan, plan.teacher, run)
+    else:
+        log.info(
+            "No teacher and no labelling: %s.",
+            "the stories come with events" if plan.joint.relations else "memory is none",
+        )
+    if stop_after:
+        return None
+    train_joint(plan, run)
+
+    settings = plan.settings
+    used = {
+        "model": "../model",
+        "data": settings.data.stories,
+        "split": "test",
+        "limit": settings.data.max_test_stories,
+        "sample": plan.source.is_sample,
+        "dtype": settings.model.dtype,
+        "precision": settings.model.precision,
+    }
+    params = load_params(run.model, plan.joint)
+    return score_model(plan.joint, params, plan.stories["test"], settings.decode, used, run.test)

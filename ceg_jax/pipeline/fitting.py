@@ -1,0 +1,79 @@
+"""Handing a model and its examples to the training loop: what the teacher and the joint model have in common."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ceg_jax import sharding
+from ceg_jax.data.batches import Batch, Batches, Division, Packer
+from ceg_jax.data.examples import Examples
+from ceg_jax.data.records import KnowledgeRow, Story
+from ceg_jax.model.ceg import Params, losses, param_shapes
+from ceg_jax.model.flops import training_flops
+from ceg_jax.model.saved import ModelSpec, save_model
+from ceg_jax.pipeline.settings import Settings, StageSettings
+from ceg_jax.training import loop
+from ceg_jax.training.ceiling import matmul_ceiling
+from ceg_jax.training.state import Recipe
+
+log = logging.getLogger(__name__)
+
+
+def fit(
+    spec: ModelSpec,
+    settings: Settings,
+    examples: Examples,
+    sources: Sequence[Story | KnowledgeRow],
+    initial_params: Callable[[], Params],
+    *,
+    folder: Path,
+    saved_as: Path,
+    evaluate: Callable[[Params], dict[str, float]] | None = None,
+) -> None:
+    """Trains in `folder` and saves the model. `sources` are what the examples were made from."""
+    config, name = spec.config, folder.name
+    stage: StageSettings = settings.teacher if config.teacher else settings.joint
+    mesh = sharding.make_mesh(settings.mesh.fsdp)
+    if stage.batch_size % mesh.size:
+        log.warning(
+            "%s.batch_size is %d, for %d devices: each step is padded and masked.", name, stage.batch_size, mesh.size
+        )
+    packer = Packer(
+        examples, Division.of(stage.batch_size, mesh.size, stage.micro_batch_size), with_text=config.reads_text
+    )
+    batches = Batches(
+        packer, batch_size=stage.batch_size, epochs=stage.epochs, seed=settings.seed, max_steps=stage.max_steps
+    )
+    log.info(
+        "Training the %s model: %d examples, %d steps. A step of a new shape compiles first.",
+        name,
+        len(examples),
+        batches.steps,
+    )
+    ceiling = matmul_ceiling(config.compute) * mesh.size
+
+    def device_seconds(batch: Batch) -> float:
+        return training_flops(config, batch) / ceiling
+
+    job = loop.Job(
+        folder=folder,
+        loss=functools.partial(losses, config),
+        param_shapes=param_shapes(config),
+        initial_params=initial_params,
+        batches=batches,
+        recipe=Recipe(stage.learning_rate, batches.steps, stage.warmup_ratio, stage.clip_norm),
+        mesh=mesh,
+        seed=settings.seed,
+        checkpoint_every=stage.checkpoint_every,
+        origin=lambda index: sources[index].origin,
+        device_seconds=device_seconds,
+        evaluate=evaluate,
+        evals_per_epoch=settings.joint.evals_per_epoch,
+        profile_steps=settings.log.profiled,
+    )
+    advice = f"Lower {name}.micro_batch_size, set model.remat=true, or raise mesh.fsdp; the run then continues."
+    with sharding.explaining_out_of_memory(advice):
+        params = loop.train(job)
+    sharding.on_lead(lambda: save_model(saved_as, spec, params))
+    sharding.on_lead(lambda: loop.tidy(folder))

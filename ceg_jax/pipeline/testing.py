@@ -1,0 +1,78 @@
+"""Testing a model: its endings, their scores, and its losses."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ceg_jax import sharding
+from ceg_jax.data.batches import Batches, Division, Packer
+from ceg_jax.data.endings import prediction_line
+from ceg_jax.data.records import Story
+from ceg_jax.decoding.options import DecodeOptions
+from ceg_jax.evaluation.results import METRICS, PREDICTIONS, scores_of
+from ceg_jax.files import write_json
+from ceg_jax.model.ceg import Params, losses
+from ceg_jax.model.saved import ModelSpec
+from ceg_jax.pipeline import texts
+from ceg_jax.pipeline.generation import Generator, require_ending_writer
+from ceg_jax.pipeline.resumable import write_lines
+
+LOSS_STORIES_PER_DEVICE = 4
+
+
+def labelled_losses(spec: ModelSpec, params: Params, stories: Sequence[Story]) -> dict[str, float | None]:
+    """Token means over all the stories, given their labelled events. For parity: the labels can give the ending away."""
+    mesh = sharding.local_mesh()
+    params = sharding.replicate_locally(params)
+    batch_size = min(len(stories), LOSS_STORIES_PER_DEVICE * mesh.size)
+    examples = texts.examples_of(texts.for_training(stories, spec), spec)
+    packer = Packer(examples, Division.of(batch_size, mesh.size), with_text=spec.config.reads_text)
+    batches = Batches(packer, batch_size=batch_size, epochs=1, seed=0)
+    measure = jax.jit(functools.partial(losses, spec.config))
+
+    sums = np.zeros((2, 2))
+    for step in range(1 + jax.process_index(), batches.steps + 1, jax.process_count()):
+        found = measure(params, sharding.place_by_pack(batches[step], mesh))
+        sums += [(float(part.nats), int(part.tokens)) if part else (0, 0) for part in (found.event, found.ending)]
+    totals = np.sum(sharding.gather(sums.tolist()), axis=0).tolist()
+    means = [nats / tokens if tokens else None for nats, tokens in totals]
+    return {"event_loss": means[0], "ending_loss": means[1]}
+
+
+def check_testable(spec: ModelSpec, stories: Sequence[Story]) -> None:
+    require_ending_writer(spec)
+    texts.check_fit((texts.for_generation(story, spec) for story in stories), spec)
+    if stories[0].events is not None:
+        texts.check_fit(texts.for_training(stories, spec), spec)
+
+
+def score_model(
+    spec: ModelSpec,
+    params: Params,
+    stories: Sequence[Story],
+    decode: DecodeOptions,
+    settings: dict[str, Any],
+    output: Path,
+) -> dict[str, Any]:
+    """Writes both files into `output`, after any predictions that are there already. Returns the metrics."""
+    generator = Generator(spec, params, decode, len(stories))
+    path = output / PREDICTIONS
+    write_lines(
+        path, generator.batch_size, lambda done: map(prediction_line, generator.predictions(stories[done:], "test"))
+    )
+    parity = labelled_losses(spec, params, stories) if stories[0].events is not None else {}
+
+    def score() -> dict[str, Any]:
+        with path.open(encoding="utf-8", newline="\n") as lines:
+            scores = scores_of((json.loads(line)["ending"] for line in lines), stories)
+        metrics = scores | parity | {"settings": settings | {"decode": dataclasses.asdict(decode)}}
+        write_json(output / METRICS, metrics)
+        return metrics
+
+    return sharding.on_lead(score)

@@ -1,0 +1,98 @@
+"""A run's folder: its layout, its lock, and the record of what it was started with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from ceg_jax.errors import UserError
+from ceg_jax.files import read_versioned_json, write_json
+
+FORMAT_VERSION = 1
+RECORDED_PACKAGES = ("ceg-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "numpy")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Holds no absolute path of its own, so it can be moved."""
+
+    root: Path
+
+    @classmethod
+    def at(cls, workdir: str) -> "RunFolder":
+        if "://" in workdir:
+            raise UserError(
+                f"{workdir} is a URL. A run needs a folder that every host can see: local, NFS or a mounted bucket."
+            )
+        return cls(Path(workdir).expanduser())
+
+    @property
+    def record(self) -> Path:
+        return self.root / "config.json"
+
+    @property
+    def teacher(self) -> Path:
+        return self.root / "teacher"
+
+    @property
+    def labelled(self) -> Path:
+        return self.root / "labelled"
+
+    @property
+    def joint(self) -> Path:
+        return self.root / "joint"
+
+    @property
+    def model(self) -> Path:
+        return self.root / "model"
+
+    @property
+    def test(self) -> Path:
+        return self.root / "test"
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.test / "metrics.json").exists()
+
+    def lock(self) -> filelock.BaseFileLock:
+        """Returns the held lock. It is the kernel's, so it dies with its process."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.root / ".lock")
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise UserError(f"Another run is writing {self.root}. Wait for it, or choose another --workdir.") from None
+        return lock
+
+    def check(self, settings: dict[str, Any], fingerprints: dict[str, str], is_harmless: Callable[[str], bool]) -> None:
+        """Refuses a folder that holds work done with other settings or other data. Settings are keyed "a.b"."""
+        if not self.record.exists():
+            for part in (self.teacher, self.labelled, self.joint, self.model, self.test):
+                if part.exists():
+                    raise UserError(f"{part} exists, but {self.root} is not a run. Choose another --workdir.")
+            return
+        stored = read_versioned_json(self.record, FORMAT_VERSION)
+        if not self._holds_work():
+            return
+        differences = [
+            f"{key} was {before!r} and is now {settings[key]!r}"
+            for key, before in stored["settings"].items()
+            if before != settings.get(key, before) and not is_harmless(key)
+        ]
+        differences += [
+            f"the contents of {key} differ" for key, before in stored["data"].items() if before != fingerprints.get(key)
+        ]
+        if differences:
+            raise UserError(f"{self.root} holds another run: {'; '.join(differences)}. Choose another --workdir.")
+
+    def write_record(self, settings: dict[str, Any], fingerprints: dict[str, str]) -> None:
+        versions = {package: version(package) for package in RECORDED_PACKAGES}
+        record = {"format_version": FORMAT_VERSION, "settings": settings, "versions": versions, "data": fingerprints}
+        write_json(self.record, record)
+
+    def _holds_work(self) -> bool:
+        saved = [self.teacher / "model", self.labelled, self.model, *self.root.glob("*/checkpoints/[0-9]*")]
+        return any(path.exists() for path in saved)

@@ -1,0 +1,24 @@
+"""The fastest that this device multiplies matrices: the measure of utilisation."""
+
+import functools
+import time
+
+import jax
+import jax.numpy as jnp
+
+from ceg_jax.model.config import Compute
+from ceg_jax.model.products import product
+
+
+@functools.cache
+def matmul_ceiling(compute: Compute, repeats: int = 3) -> float:
+    """FLOP/s of one device: the best of a few large products."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    matrix = jax.random.normal(jax.random.key(0), (size, size), jnp.dtype(compute.dtype))  # constants would run cooler
+    multiply = jax.jit(lambda left, right: product("ij,jk->ik", left, right, compute))
+    seconds = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        multiply(matrix, matrix).block_until_ready()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)

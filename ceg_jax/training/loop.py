@@ -1,0 +1,218 @@
+"""The training loop: steps, logs, dev passes and checkpoints. It continues from wherever it stopped."""
+
+import logging
+import math
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from ceg_jax import sharding
+from ceg_jax.data.batches import Batch, Batches
+from ceg_jax.errors import UserError
+from ceg_jax.interrupts import Stopped, stop_requested
+from ceg_jax.model.ceg import Params
+from ceg_jax.progress import progress
+from ceg_jax.training.best import CRITERION, BestWeights, best_step
+from ceg_jax.training.checkpoints import Checkpoints
+from ceg_jax.training.feed import prefetch
+from ceg_jax.training.history import History, Line
+from ceg_jax.training.state import Recipe, TrainState, abstract_state, initial_state
+from ceg_jax.training.step import LossFunction, Outcome, make_step
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_CHECKPOINTS = 15 * 60  # at most, whatever `checkpoint_every` says
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    loss: LossFunction
+    param_shapes: Params
+    initial_params: Callable[[], Params]
+    batches: Batches
+    recipe: Recipe
+    mesh: Mesh
+    seed: int
+    checkpoint_every: int
+    origin: Callable[[int], str]  # of an example, for messages
+    device_seconds: Callable[[Batch], float]  # what a batch would take at the devices' matmul ceiling
+    evaluate: Callable[[Params], dict[str, float]] | None = None
+    evals_per_epoch: int = 0
+    profile_steps: range = range(0)
+    # An accelerator would idle while the host reads a step's loss, so the next step is queued first.
+    run_ahead: bool = field(default_factory=lambda: jax.default_backend() != "cpu")
+
+    def evaluates_at(self, step: int) -> bool:
+        if self.evaluate is None or not self.evals_per_epoch or not step:
+            return False
+        now, before = (n * self.evals_per_epoch // self.batches.steps_per_epoch for n in (step, step - 1))
+        return now > before or step == self.batches.steps
+
+
+@dataclass(frozen=True)
+class _Launched:
+    step: int
+    outcome: Outcome
+    ideal_seconds: float
+    input_wait: float
+
+
+def train(job: Job) -> Params:
+    """Returns, on the host, the weights with the best dev score, or the last ones if there is no dev pass."""
+    with ExitStack() as stack:
+        return _Training(job, stack).run()
+
+
+def tidy(folder: Path) -> None:
+    """Once the model is saved, only the last checkpoint is worth its disk."""
+    Checkpoints(folder / "checkpoints").prune(kept=1)
+    shutil.rmtree(folder / "best", ignore_errors=True)
+
+
+class _Training:
+    def __init__(self, job: Job, stack: ExitStack) -> None:
+        self.job = job
+        self.checkpoints, self.best = Checkpoints(job.folder / "checkpoints"), BestWeights(job.folder / "best")
+        restored = self.checkpoints.restore(abstract_state(job.param_shapes, job.recipe, job.mesh))
+        self.state: TrainState = restored or initial_state(job.initial_params(), job.recipe, job.mesh)
+        self.saved_step = int(self.state.step)
+        if restored:
+            log.info("Continuing the %s from step %d.", job.folder.name, self.saved_step)
+
+        self.history = History(job.folder, self.saved_step) if sharding.is_lead() else None
+        if self.history:
+            stack.callback(self.history.close)
+        self.dev_lines: list[Line] = sharding.gather(self.history and self.history.earlier_dev_lines)[0]
+        self.advance = stack.enter_context(progress(job.folder.name, job.batches.steps, "steps", self.saved_step))
+        self.profiler = stack.enter_context(ExitStack())
+        self.clock = self.saved_at = time.perf_counter()
+        self.asked_to_stop = self.asked_to_save = False
+
+    def run(self) -> Params:
+        job = self.job
+        self._evaluate(self.saved_step)  # it may have stopped in the middle of a dev pass
+        micro_batches = job.batches.packer.division.micro_batches
+        update = make_step(job.loss, job.recipe, job.mesh, micro_batches=micro_batches, seed=job.seed)
+        steps = range(self.saved_step + 1, job.batches.steps + 1)
+        batches, waiting = prefetch(self._build, steps), None
+        self.clock = time.perf_counter()
+        for step in steps:
+            if job.profile_steps and step == job.profile_steps[0]:
+                self.profiler.enter_context(jax.profiler.trace(job.folder))
+            asked_at = time.perf_counter()
+            batch, ideal_seconds = next(batches)
+            input_wait = time.perf_counter() - asked_at
+            self.state, outcome = update(self.state, batch, self._requests())
+            if waiting:
+                self._record(waiting)
+            waiting = _Launched(step, outcome, ideal_seconds, input_wait)
+            if not job.run_ahead or self._pauses_at(step):
+                self._record(waiting)
+                waiting = None
+                self._pause(step)
+
+        best = best_step(self.dev_lines)
+        if best is None:
+            return sharding.to_host(self.state.params)
+        log.info("The best dev BLEU-1 was at step %d.", best)
+        del self.state
+        return self.best.load(best)
+
+    def _build(self, step: int) -> tuple[Batch, float]:
+        batch = self.job.batches[step]
+        return sharding.place_by_pack(batch, self.job.mesh), self.job.device_seconds(batch)
+
+    def _requests(self) -> jax.Array:
+        flags = [stop_requested(), time.perf_counter() - self.saved_at > SECONDS_BETWEEN_CHECKPOINTS]
+        return sharding.place_by_pack(np.tile(np.array(flags, np.int32), (self.job.mesh.size, 1)), self.job.mesh)
+
+    def _record(self, launched: _Launched) -> None:
+        outcome, stories = jax.device_get(launched.outcome), self.job.batches.stories(launched.step)
+        if not (math.isfinite(outcome.loss) and math.isfinite(outcome.gradient_norm)):
+            raise UserError(
+                f"The {self.job.folder.name} loss or its gradient is not finite at step {launched.step}, on: "
+                f"{'; '.join(self.job.origin(story) for story in stories)}. No checkpoint holds that step. "
+                "Look at these stories, or lower the learning rate."
+            )
+        seconds = time.perf_counter() - self.clock
+        self.clock += seconds
+        # One host can act on its own signal at once; several must wait until a step has told them all.
+        self.asked_to_stop |= bool(outcome.requests[0]) or (jax.process_count() == 1 and stop_requested())
+        self.asked_to_save |= bool(outcome.requests[1])
+        line = {
+            "step": launched.step,
+            "loss": float(outcome.loss),
+            "event_loss": None if outcome.event_loss is None else float(outcome.event_loss),
+            "ending_loss": None if outcome.ending_loss is None else float(outcome.ending_loss),
+            "learning_rate": float(outcome.learning_rate),
+            "gradient_norm": float(outcome.gradient_norm),
+            "seconds": seconds,
+            "stories": len(stories),
+            "stories_per_second": len(stories) / seconds,
+            "utilisation": launched.ideal_seconds / seconds,
+            "input_wait_seconds": launched.input_wait,
+        }
+        if self.history:
+            self.history.add(line)
+        self.advance(
+            1,
+            f"loss {outcome.loss:.3f}, {line['stories_per_second']:.3g} stories/s, "
+            f"{line['utilisation']:.0%} utilisation, {launched.input_wait / seconds:.0%} waiting for input",
+        )
+
+    def _saves_at(self, step: int) -> bool:
+        scheduled = step % (self.job.checkpoint_every or self.job.batches.steps) == 0 or step == self.job.batches.steps
+        return scheduled or self.asked_to_stop or self.asked_to_save
+
+    def _pauses_at(self, step: int) -> bool:
+        return self._saves_at(step) or self.job.evaluates_at(step) or step + 1 == self.job.profile_steps.stop
+
+    def _pause(self, step: int) -> None:
+        if step + 1 == self.job.profile_steps.stop:
+            self.profiler.close()
+        if self._saves_at(step):
+            self._save(step)
+        if self.asked_to_stop:
+            raise Stopped
+        try:
+            self._evaluate(step)
+        except Stopped:
+            self._save(step)
+            raise
+        self.clock = time.perf_counter()
+
+    def _save(self, step: int) -> None:
+        if step == self.saved_step:
+            return
+        if self.history:
+            self.history.sync()
+        self.checkpoints.save(step, self.state)
+        self.saved_step, self.saved_at, self.asked_to_save = step, time.perf_counter(), False
+
+    def _evaluate(self, step: int) -> None:
+        done = bool(self.dev_lines) and self.dev_lines[-1]["step"] == step
+        if not self.job.evaluate or not self.job.evaluates_at(step) or done:
+            return
+        scores = self.job.evaluate(self.state.params)
+        line = {"step": step} | {f"dev_{key}": value for key, value in scores.items()}
+        self.dev_lines.append(line)
+        log.info("Dev BLEU-1 at step %d: %.2f", step, line[CRITERION])
+        params = sharding.to_host(self.state.params) if best_step(self.dev_lines) == step else None
+
+        def write() -> None:
+            # The weights go first: a logged best must have them.
+            if params is not None:
+                self.best.save(step, params)
+            assert self.history
+            self.history.add(line)
+            self.best.prune(self.dev_lines, self.checkpoints.steps())
+
+        sharding.on_lead(write)

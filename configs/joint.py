@@ -1,0 +1,69 @@
+"""The paper's recipe, and the default of every key. docs/configuration.md explains each."""
+
+from ml_collections import ConfigDict, config_dict
+
+
+def get_config() -> ConfigDict:
+    return ConfigDict(
+        {
+            "seed": 44,
+            "model": {
+                "pretrained": "facebook/bart-base",
+                "memory": "states",
+                "relations": "",
+                "relation_types": "",
+                "dropout": config_dict.placeholder(float),
+                "dtype": "float32",
+                "precision": "default",
+                "remat": False,
+            },
+            "data": {
+                "stories": "sample",
+                "knowledge": "",
+                "max_train_stories": 0,
+                "max_dev_stories": 0,
+                "max_test_stories": 0,
+                "exclude_eval_stories": True,
+            },
+            # The paper publishes no recipe for the teacher. This one is ours.
+            "teacher": {
+                "model": "",
+                "sees_ending": True,
+                "epochs": 1,
+                "max_steps": 0,
+                "batch_size": 4,
+                "micro_batch_size": 0,
+                "learning_rate": 1e-4,
+                "warmup_ratio": 0.06,
+                "clip_norm": 1.0,
+                "checkpoint_every": 5000,
+            },
+            "joint": {
+                "init": "",
+                "epochs": 8,
+                "max_steps": 0,
+                "batch_size": 4,
+                "micro_batch_size": 0,
+                "learning_rate": 4e-5,
+                "warmup_ratio": 0.0,
+                "clip_norm": 0.0,
+                "checkpoint_every": 5000,
+                "evals_per_epoch": 4,
+            },
+            "decode": {
+                "beams": 1,
+                "event_beams": 1,
+                "length_penalty": 1.0,
+                "no_repeat_ngram": 0,
+                "max_new_tokens": 50,
+                "samples": 0,
+                "top_p": 0.9,
+                "temperature": 1.0,
+                "seed": 0,
+                "batch_size": 0,
+                "release_positions": False,
+            },
+            "mesh": {"fsdp": 1},
+            "log": {"profile_steps": ""},
+        }
+    )

@@ -10,7 +10,7 @@ from jax import Array
 
 from ceg_jax.model.config import Compute, ModelConfig
 from ceg_jax.model.dropout import Dropout
-from ceg_jax.model.products import product
+from ceg_jax.model.products import for_each_token, product
 
 LAYER_NORM_EPSILON = 1e-5
 MASKED = -1e30  # finite, so that a row of padding gives no NaN
@@ -31,11 +31,23 @@ class Dense(nn.Module):
         kernel = self.param("kernel", INITIAL_WEIGHTS, (x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         y = product("ti,io->to", x.reshape(-1, x.shape[-1]), kernel, self.compute)
-        return (y + bias).astype(y.dtype).reshape(*x.shape[:-1], -1)
+        return (y + for_each_token(bias, len(y))).astype(y.dtype).reshape(*x.shape[:-1], -1)
 
 
-def layer_norm(compute: Compute) -> nn.LayerNorm:
-    return nn.LayerNorm(epsilon=LAYER_NORM_EPSILON, use_fast_variance=False, dtype=compute.dtype)
+class LayerNorm(nn.Module):
+    """PyTorch's epsilon and two-pass variance, in float32 whatever the compute type."""
+
+    compute: Compute
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
+        y = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+        y -= y.mean(axis=-1, keepdims=True)
+        y *= jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + LAYER_NORM_EPSILON)
+        y = y * for_each_token(scale, len(y)) + for_each_token(bias, len(y))
+        return y.astype(self.compute.dtype).reshape(x.shape)
 
 
 @struct.dataclass
@@ -93,7 +105,7 @@ class EncoderLayer(nn.Module):
         bart, compute = self.config.bart, self.config.compute
         self.self_attention = Attention(self.config, bart.encoder_attention_heads)
         self.feed_forward = FeedForward(self.config, bart.encoder_ffn_dim)
-        self.self_attention_norm, self.feed_forward_norm = layer_norm(compute), layer_norm(compute)
+        self.self_attention_norm, self.feed_forward_norm = LayerNorm(compute), LayerNorm(compute)
         self.dropout = Dropout(bart.dropout)
 
     def __call__(self, train: bool, x: Array, mask: Array) -> Array:
@@ -110,8 +122,8 @@ class DecoderLayer(nn.Module):
         self.self_attention = Attention(self.config, bart.decoder_attention_heads)
         self.cross_attention = Attention(self.config, bart.decoder_attention_heads)
         self.feed_forward = FeedForward(self.config, bart.decoder_ffn_dim)
-        self.self_attention_norm, self.cross_attention_norm = layer_norm(compute), layer_norm(compute)
-        self.feed_forward_norm = layer_norm(compute)
+        self.self_attention_norm, self.cross_attention_norm = LayerNorm(compute), LayerNorm(compute)
+        self.feed_forward_norm = LayerNorm(compute)
         self.dropout = Dropout(bart.dropout)
 
     def __call__(

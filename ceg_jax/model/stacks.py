@@ -9,7 +9,7 @@ from jax import Array
 from ceg_jax.data.packing import Layout
 from ceg_jax.model.config import ModelConfig
 from ceg_jax.model.dropout import Dropout
-from ceg_jax.model.layers import INITIAL_WEIGHTS, DecoderLayer, EncoderLayer, KeyValues, layer_norm
+from ceg_jax.model.layers import INITIAL_WEIGHTS, DecoderLayer, EncoderLayer, KeyValues, LayerNorm
 
 POSITION_OFFSET = 2  # BART never reads the first two rows of its position tables
 
@@ -51,7 +51,7 @@ class Entry(nn.Module):
     def setup(self) -> None:
         bart = self.config.bart
         self.positions = self.param("positions", INITIAL_WEIGHTS, (bart.max_position_embeddings + 2, bart.d_model))
-        self.norm = layer_norm(self.config.compute)
+        self.norm = LayerNorm(self.config.compute)
         self.dropout = Dropout(bart.dropout)
 
     def __call__(self, vectors: Array, positions: Array, train: bool) -> Array:

@@ -41,7 +41,8 @@ def make_step(loss: LossFunction, recipe: Recipe, mesh: Mesh, *, micro_batches: 
         key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), step)
         key = jax.random.fold_in(key, jax.lax.axis_index(sharding.AXES))
         gradients, losses = _accumulate(loss, params, batch, key, micro_batches)
-        return jax.lax.psum((gradients, losses, requests[0]), sharding.AXES)
+        mine = (gradients, losses, requests[0])
+        return jax.lax.psum(mine, sharding.AXES) if mesh.size > 1 else mine  # a lone device would still copy them
 
     whole, by_pack = PartitionSpec(), sharding.BY_PACK
     on_all_devices = jax.shard_map(

@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
 from ceg_jax import sharding
-from ceg_jax.data.batches import Batch
+from ceg_jax.data.batches import Batch, Division
 from ceg_jax.model.ceg import Params
 from ceg_jax.model.loss import Losses, token_count
 from ceg_jax.training.state import Recipe, TrainState
@@ -29,6 +29,10 @@ class Outcome:
     gradient_norm: Array
     learning_rate: Array
     requests: Array  # true where any host asked
+
+
+def divide(batch_size: int, mesh: Mesh, micro_batch_size: int) -> Division:
+    return Division.of(batch_size, mesh.size, micro_batch_size)
 
 
 def make_step(loss: LossFunction, recipe: Recipe, mesh: Mesh, *, micro_batches: int = 1, seed: int = 0) -> Any:

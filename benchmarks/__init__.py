@@ -1,0 +1,1 @@
+"""Speed and memory measurements. docs/speed.md has their figures."""

@@ -47,9 +47,7 @@ def _train(job: Job, config: ModelConfig, examples: Examples, mesh: Mesh) -> Res
     def build(step: int) -> object:
         return sharding.place_by_pack(packer.batch(stories[step], shapes), mesh)
 
-    compile_seconds = sum(
-        _seconds(update.lower(state, build(step), requests).compile) for step in range(job.steps)
-    )
+    compile_seconds = sum(_seconds(update.lower(state, build(step), requests).compile) for step in range(job.steps))
     state, _ = jax.block_until_ready(update(state, build(0), requests))
     ceiling, seconds, waits = matmul_ceiling(config.compute, repeats=10), [], []
     batches = prefetch(build, [0, *range(job.steps)])

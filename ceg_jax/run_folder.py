@@ -54,6 +54,14 @@ class RunFolder:
         return self.root / "test"
 
     @property
+    def is_labelled(self) -> bool:
+        return (self.labelled / "test.txt").exists()  # the last to be written
+
+    @property
+    def has_joint_work(self) -> bool:
+        return self.model.exists() or any(self.joint.glob("checkpoints/[0-9]*"))
+
+    @property
     def is_finished(self) -> bool:
         return (self.test / "metrics.json").exists()
 
@@ -94,5 +102,5 @@ class RunFolder:
         write_json(self.record, record)
 
     def _holds_work(self) -> bool:
-        saved = [self.teacher / "model", self.labelled, self.model, *self.root.glob("*/checkpoints/[0-9]*")]
-        return any(path.exists() for path in saved)
+        saved = [self.teacher / "model", self.labelled, *self.teacher.glob("checkpoints/[0-9]*")]
+        return self.has_joint_work or any(path.exists() for path in saved)

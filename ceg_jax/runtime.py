@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import platform
 from pathlib import Path
 
 import jax

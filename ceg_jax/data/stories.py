@@ -16,6 +16,7 @@ from ceg_jax.errors import UserError
 
 __all__ = [
     "SAMPLE_FOLDER",
+    "SAMPLE_MARK",
     "SPLITS",
     "StorySource",
     "check_event_counts",
@@ -27,6 +28,7 @@ __all__ = [
 logger = logging.getLogger(__name__)
 
 SAMPLE_FOLDER = Path(__file__).parent / "sample"
+SAMPLE_MARK = "SAMPLE"  # a file beside the sample's stories, once they are labelled
 SPLITS = ("train", "dev", "test")
 
 # The paper trains on all of spring 2016 and the start of winter 2017, whose rest is test and then dev.
@@ -83,7 +85,8 @@ def read_stories(source: str, *, with_endings: bool = True) -> StorySource:
             )
         else:
             stories = list(read_story_file(path, with_endings))
-    return StorySource(source, stories, is_sample=path.resolve().is_relative_to(SAMPLE_FOLDER.resolve()))
+    is_sample = path.resolve().is_relative_to(SAMPLE_FOLDER.resolve()) or (path / SAMPLE_MARK).is_file()
+    return StorySource(source, stories, is_sample=is_sample)
 
 
 def story_from_text(text: str) -> Story:

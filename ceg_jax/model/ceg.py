@@ -54,7 +54,7 @@ class CEG(nn.Module):
         return event_logits, ending_logits
 
     def memory(self, context: States, events: States | None, train: bool = False) -> States:
-        """What the generation decoder attends to: the context, and each event after its own pass through the encoder."""
+        """What the generation decoder attends to: the context, and each event after a pass through the encoder."""
         return context if events is None else concatenate(context, self.encoder(events, train))
 
     def embed(self, tokens: Tokens) -> States:

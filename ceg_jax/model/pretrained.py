@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,6 +59,15 @@ def read_tensors(path: Path) -> dict[str, np.ndarray]:
         return safetensors.numpy.load_file(path)
     except safetensors.SafetensorError as error:
         raise UserError(f"{path} is damaged or incomplete: {error}.") from error
+
+
+def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+    arrays = {name: np.ascontiguousarray(value) for name, value in tensors.items()}
+    try:
+        safetensors.numpy.save_file(arrays, path, metadata={"format": "pt"})  # older transformers asks for this
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} could not be written: {error}.") from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes it private, whatever the umask
 
 
 def _read_config(path: Path, name: str) -> BartConfig:

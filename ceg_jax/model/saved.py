@@ -7,8 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import safetensors
-import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from ceg_jax.data.records import Relation
@@ -17,7 +15,7 @@ from ceg_jax.errors import UserError
 from ceg_jax.files import new_folder, read_versioned_json, write_json
 from ceg_jax.model.ceg import Params, param_shapes
 from ceg_jax.model.config import BartConfig, Compute, ModelConfig
-from ceg_jax.model.pretrained import read_tensors
+from ceg_jax.model.pretrained import read_tensors, write_tensors
 
 FORMAT_VERSION = 1
 DESCRIPTION = "model.json"
@@ -33,6 +31,11 @@ class ModelSpec:
     relations: tuple[Relation, ...]  # those that the model writes events for; none with memory `none`
     label_relations: tuple[Relation, ...]  # those that labelled stories come with; `relations` is a subset
     provenance: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def reads_ending(self) -> bool:
+        """A teacher's encoder reads the whole story, unless it was trained blind."""
+        return self.config.teacher and self.provenance.get("sees_ending", True)
 
     def with_compute(self, compute: Compute) -> "ModelSpec":
         return dataclasses.replace(self, config=dataclasses.replace(self.config, compute=compute))
@@ -82,12 +85,7 @@ def load_params(folder: Path, spec: ModelSpec) -> Params:
 
 
 def write_weights(path: Path, params: Params) -> None:
-    tensors = {name: np.ascontiguousarray(value) for name, value in flatten_dict(params, sep="/").items()}
-    try:
-        safetensors.numpy.save_file(tensors, path)
-    except safetensors.SafetensorError as error:
-        raise UserError(f"{path} could not be written: {error}.") from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes it private, whatever the umask
+    write_tensors(path, flatten_dict(params, sep="/"))
 
 
 def read_weights(path: Path) -> Params:

@@ -11,7 +11,7 @@ from ceg_jax.interrupts import deferring_interrupts
 from ceg_jax.model.saved import load_params
 from ceg_jax.pipeline.joint import train_joint
 from ceg_jax.pipeline.plan import Plan, make_plan
-from ceg_jax.pipeline.settings import Settings, is_harmless
+from ceg_jax.pipeline.settings import Settings, is_harmless, shapes_labels
 from ceg_jax.pipeline.teacher import label_stories, train_teacher
 from ceg_jax.pipeline.testing import check_testable, score_model
 from ceg_jax.run_folder import RunFolder
@@ -33,7 +33,9 @@ def run_experiment(settings: Settings, run: RunFolder, stop_after: str | None = 
         def enter() -> bool:
             if not run.is_finished:
                 stack.callback(run.lock().release)
-            run.check(settings.flat(), fingerprints, is_harmless)
+            # A run that only labels is shared by every variant that has its teacher, so the rest may differ.
+            only_labels = stop_after is not None and not run.has_joint_work
+            run.check(settings.flat(), fingerprints, _spares_labels if only_labels else is_harmless)
             if not run.is_finished:
                 run.write_record(settings.flat(), fingerprints)
             return run.is_finished
@@ -71,3 +73,7 @@ def _run_stages(plan: Plan, run: RunFolder, stop_after: str | None) -> dict[str,
     }
     params = load_params(run.model, plan.joint)
     return score_model(plan.joint, params, plan.stories["test"], settings.decode, used, run.test)
+
+
+def _spares_labels(key: str) -> bool:
+    return is_harmless(key) or not shapes_labels(key)

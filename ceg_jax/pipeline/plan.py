@@ -11,7 +11,7 @@ from ceg_jax.data.examples import Text
 from ceg_jax.data.knowledge import read_knowledge, without_stories
 from ceg_jax.data.records import KnowledgeRow, Relation, Story
 from ceg_jax.data.relations import keep_types, read_relations
-from ceg_jax.data.stories import StorySource, check_event_counts, read_stories
+from ceg_jax.data.stories import SPLITS, StorySource, check_event_counts, read_stories
 from ceg_jax.errors import UserError
 from ceg_jax.model.config import BartConfig, ModelConfig
 from ceg_jax.model.pretrained import Pretrained
@@ -20,8 +20,6 @@ from ceg_jax.pipeline import texts
 from ceg_jax.pipeline.settings import Settings
 
 log = logging.getLogger(__name__)
-
-SPLITS = ("train", "dev", "test")
 
 
 @dataclass(frozen=True)
@@ -128,7 +126,7 @@ def _teacher_spec(settings: Settings, relations: tuple[Relation, ...], sample: b
         raise UserError(f"{settings.teacher.model} is a joint model. teacher.model takes a run's teacher/model.")
     if spec.relations != relations:
         raise UserError(f"{settings.teacher.model} was trained on other relations than model.relations names.")
-    if spec.provenance.get("sees_ending", True) != settings.teacher.sees_ending:
+    if spec.reads_ending != settings.teacher.sees_ending:
         raise UserError(
             f"{settings.teacher.model} was trained with teacher.sees_ending={not settings.teacher.sees_ending}."
         )

@@ -118,14 +118,22 @@ _BOUNDS = {
 }
 
 
+BY_CONTENTS = ("data.stories", "data.knowledge", "model.relations")  # a run compares what these hold, not their paths
+
+
 def is_harmless(key: str) -> bool:
-    """Whether a run may continue with this key changed. Files are compared by their contents, not by their paths."""
-    by_contents = ("data.stories", "data.knowledge", "model.relations")
+    """Whether a run may continue with this key changed."""
     return (
-        key in (*by_contents, "model.remat", "decode.batch_size")
+        key in (*BY_CONTENTS, "model.remat", "decode.batch_size")
         or key.startswith(("mesh.", "log."))
         or key.endswith((".micro_batch_size", ".checkpoint_every"))
     )
+
+
+def shapes_labels(key: str) -> bool:
+    """Whether the teacher or its labels can depend on this key."""
+    later = key.startswith(("joint.", "decode.")) or key in ("model.memory", "model.relation_types")
+    return key == "decode.max_new_tokens" or not later
 
 
 def _checked(key: str, value: Any) -> Any:

@@ -8,14 +8,15 @@ from pathlib import Path
 from ceg_jax import sharding
 from ceg_jax.data.examples import Text
 from ceg_jax.data.records import Story
-from ceg_jax.data.stories import release_line
+from ceg_jax.data.stories import SAMPLE_MARK, SPLITS, release_line
 from ceg_jax.decoding.options import DecodeOptions
+from ceg_jax.files import replacing_file
 from ceg_jax.model.pretrained import Pretrained
 from ceg_jax.model.saved import ModelSpec, load_params
 from ceg_jax.pipeline import texts
 from ceg_jax.pipeline.fitting import fit
 from ceg_jax.pipeline.generation import Generator
-from ceg_jax.pipeline.plan import SPLITS, Plan
+from ceg_jax.pipeline.plan import Plan
 from ceg_jax.pipeline.resumable import write_lines
 from ceg_jax.run_folder import RunFolder
 
@@ -35,9 +36,10 @@ def train_teacher(plan: Plan, spec: ModelSpec, run: RunFolder) -> None:
 
 
 def label_stories(plan: Plan, spec: ModelSpec, run: RunFolder) -> None:
-    paths = {split: run.labelled / f"{split}.txt" for split in SPLITS}
-    if sharding.on_lead(lambda: all(path.exists() for path in paths.values())):
+    if sharding.on_lead(lambda: run.is_labelled):
         return
+    if plan.source.is_sample:
+        sharding.on_lead(lambda: _mark_as_sample(run.labelled))
     params = load_params(Path(plan.settings.teacher.model or run.teacher / "model"), spec)
     decode = plan.settings.decode
     greedy = DecodeOptions(max_new_tokens=decode.max_new_tokens, batch_size=decode.batch_size)
@@ -49,5 +51,11 @@ def label_stories(plan: Plan, spec: ModelSpec, run: RunFolder) -> None:
         for story, labels in zip(stories, events, strict=True):
             yield release_line(dataclasses.replace(story, events=tuple(labels)))
 
-    for split, path in paths.items():
+    for split in SPLITS:
+        path = run.labelled / f"{split}.txt"
         write_lines(path, generator.batch_size, functools.partial(lines, split, plan.stories[split]))
+
+
+def _mark_as_sample(folder: Path) -> None:
+    with replacing_file(folder / SAMPLE_MARK) as file:
+        file.write("These are the bundled sample's stories. A run on this folder says so.\n")

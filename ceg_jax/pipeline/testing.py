@@ -27,7 +27,7 @@ LOSS_STORIES_PER_DEVICE = 4
 
 
 def labelled_losses(spec: ModelSpec, params: Params, stories: Sequence[Story]) -> dict[str, float | None]:
-    """Token means over all the stories, given their labelled events. For parity: the labels can give the ending away."""
+    """Token means over all the stories, given their labelled events. Those can give the ending away."""
     mesh = sharding.local_mesh()
     params = sharding.replicate_locally(params)
     batch_size = min(len(stories), LOSS_STORIES_PER_DEVICE * mesh.size)

@@ -22,7 +22,7 @@ def for_generation(story: Story, spec: ModelSpec) -> Text:
 def for_labelling(story: Story, teacher: ModelSpec) -> Text:
     """Asks about the context's sentences, while the encoder reads the ending too."""
     text = for_generation(story, teacher)
-    if story.ending is None or not teacher.provenance.get("sees_ending", True):
+    if story.ending is None or not teacher.reads_ending:
         return text
     return dataclasses.replace(text, context=(*story.context, story.ending))
 

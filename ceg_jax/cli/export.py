@@ -1,0 +1,44 @@
+"""`ceg export`: a saved model, for the authors' release or for transformers."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from ceg_jax.errors import UserError
+from ceg_jax.files import require_vacant
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", type=Path, required=True, metavar="DIR", help="a saved model")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        required=True,
+        metavar="PATH",
+        help="FILE.ckpt for the release; any other name is a new folder for transformers",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from ceg_jax.model.saved import load_params, load_spec
+    from ceg_jax.pytorch.bart_folder import export_bart
+    from ceg_jax.pytorch.checkpoint_file import require_torch
+    from ceg_jax.pytorch.release import export_checkpoint
+
+    spec = load_spec(args.model)
+    require_vacant(args.output)
+    if args.output.suffix.lower() == ".ckpt":
+        if spec.config.teacher:
+            raise UserError("The release has no teacher. Name a folder as --output, and transformers can load it.")
+        require_torch()
+        export_checkpoint(spec, load_params(args.model, spec), args.output)
+    else:
+        if spec.config.writes_events and spec.config.writes_endings:
+            raise UserError(
+                f"{args.model} has two decoders, and a folder for transformers holds one: a teacher, or a model with "
+                "memory none. For the release's format, give an --output that ends in .ckpt."
+            )
+        export_bart(spec, load_params(args.model, spec), args.output)
+    log.info("Wrote %s.", args.output)

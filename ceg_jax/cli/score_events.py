@@ -1,0 +1,57 @@
+"""`ceg score-events`: sacreBLEU on GLUCOSE's test key, for each dimension."""
+
+import argparse
+import json
+import logging
+from pathlib import Path
+
+from ceg_jax.cli.data_flags import whole_number
+from ceg_jax.cli.model_flags import add_decoding_flags, decode_options, open_model
+from ceg_jax.errors import UserError
+from ceg_jax.evaluation.tables import FORMATS, render_table
+from ceg_jax.files import replacing_file, require_vacant
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, metavar="DIR", help="a saved teacher or joint model")
+    parser.add_argument("--key", type=Path, required=True, metavar="FILE", help="GLUCOSE's test_set_answer_key.csv")
+    parser.add_argument("--limit", type=whole_number, default=0, metavar="N", help="the key's first N items (0 is all)")
+    parser.add_argument("--output", type=Path, metavar="FILE.jsonl", help="also write each item's event to a new file")
+    parser.add_argument("--format", choices=FORMATS, default="text", help="default: text")
+    add_decoding_flags(parser, events_only=True)
+
+
+def run(args: argparse.Namespace) -> None:
+    from ceg_jax.data.answer_key import read_answer_key
+    from ceg_jax.evaluation.event_scores import event_bleu
+    from ceg_jax.model.saved import load_params
+    from ceg_jax.pipeline import probes, texts
+
+    options, key = decode_options(args), read_answer_key(args.key)[: args.limit or None]
+    if args.output:
+        require_vacant(args.output)
+    spec = open_model(args)
+    items = probes.answerable(key, spec)
+    if not items:
+        raise UserError(f"{args.model} can answer none of the key's items: it needs some of the paper's relations.")
+    if len(items) < len(key):
+        log.info("Items left out, about an ending or a relation that the model lacks: %d.", len(key) - len(items))
+    asked = probes.key_texts(items, spec)
+    texts.check_fit(asked, spec)
+    events = probes.answer_key(asked, spec, load_params(Path(args.model), spec), options)
+    answered = list(zip(items, events, strict=True))
+
+    def row(dimension: str, relation: str) -> list[str]:
+        chosen = [(item, event) for item, event in answered if relation in ("", item.relation)]
+        score = event_bleu([event for _, event in chosen], [item.references for item, _ in chosen])
+        return [dimension, relation, str(len(chosen)), f"{score:.2f}"]
+
+    rows = [row(str(number), name) for number, name in sorted({(item.dimension, item.relation) for item in items})]
+    print(render_table(["Dimension", "Relation", "Items", "sacreBLEU"], [*rows, row("all", "")], args.format))
+    if args.output:
+        with replacing_file(args.output) as file:
+            for item, event in answered:
+                line = {"story": item.story, "sentence": item.sentence, "relation": item.relation, "event": event}
+                file.write(json.dumps(line | {"references": item.references}, ensure_ascii=False) + "\n")

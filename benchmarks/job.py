@@ -76,3 +76,10 @@ def serve(run: Callable[[Job], Result]) -> None:
 
 def peak_host_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def backend() -> tuple[str, int]:
+    """JAX's platform and device count, asked in another process so that this one leaves the devices free."""
+    code = "import jax; print(jax.default_backend(), jax.device_count())"
+    platform, count = subprocess.check_output([sys.executable, "-c", code], text=True).split()[-2:]
+    return platform, int(count)

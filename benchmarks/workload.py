@@ -1,5 +1,7 @@
 """The stories that a benchmark works on, as tokens."""
 
+import argparse
+
 import numpy as np
 
 from ceg_jax.data.examples import Examples, Text, tokenise
@@ -17,11 +19,30 @@ SIZES = {
     "large": BartConfig(50265, 1024, 12, 12, 16, 16, 4096, 4096),
 }
 
+SYNTHETIC_STORIES = 2048
+
 # Mean and standard deviation in tokens, of ROCStories as labelled by a BART-base teacher.
-SENTENCE_LENGTH = (10.0, 3.0)
-ENDING_LENGTH = (11.0, 3.0)
-EVENT_LENGTH = (6.5, 2.2)
-PROMPT_WORDING = (5, 5, 5, 6, 5, 5, 5, 7, 7, 6)  # for each relation, the tokens around the sentence
+STORY_PACE = (10.4, 1.7)  # a story's own mean sentence length
+SENTENCE_SPREAD = 2.4
+ENDING_LENGTH = (11.4, 2.8)
+EVENT_LENGTH = (6.5, 1.9)
+PROMPT_WORDING = (5, 6, 5, 7, 5, 5, 6, 7, 7, 6)  # for each relation, the tokens around the sentence
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", help="labelled stories (default: random tokens at the lengths of real stories)")
+    parser.add_argument("--pretrained", default="facebook/bart-base", help="whose tokenizer reads --data")
+
+
+def load(data: str | None, pretrained: str, bart: BartConfig) -> Examples:
+    if data is None:
+        return synthetic(SYNTHETIC_STORIES, bart.vocab_size)
+    examples = from_file(data, pretrained)
+    if np.ptp(examples.event_counts):
+        raise UserError(f"The stories of {data} differ in their number of sentences, which the peers cannot pad.")
+    for part in (examples.contexts, examples.endings, examples.events):
+        part.values[:] %= bart.vocab_size  # the weights are random, so only the lengths matter
+    return examples
 
 
 def synthetic(stories: int, vocab_size: int) -> Examples:
@@ -33,7 +54,8 @@ def synthetic(stories: int, vocab_size: int) -> Examples:
 
     contexts, endings, events, prompt_lengths = [], [], [], []
     for _ in range(stories):
-        sentences = [words(SENTENCE_LENGTH) for _ in range(4)]
+        pace = random.normal(*STORY_PACE)
+        sentences = [words((pace, SENTENCE_SPREAD)) for _ in range(4)]
         contexts.append([token for sentence in sentences for token in (*sentence, EOS)])
         endings.append([EOS, BOS, *words(ENDING_LENGTH), EOS])
         prompts = [[EOS, BOS, *sentence[:-1], *[4] * wording] for sentence in sentences for wording in PROMPT_WORDING]

@@ -69,7 +69,7 @@ def run(job: Job) -> Result:
 
         def work(batch: TwinBatch) -> None:
             with torch.inference_mode(), autocast():
-                _decode(twin, batch, with_ending=job.task == "decode")
+                decode(twin, batch, with_ending=job.task == "decode")
 
     compiles = tuned and on_gpu and job.task == "train"
     warm_up = [_seconds(functools.partial(work, batch)) for batch in batches[: None if on_gpu else 1]]
@@ -96,7 +96,7 @@ def padded_batch(examples: Examples, stories: np.ndarray) -> TwinBatch:
     )
 
 
-def _decode(twin: Twin, batch: TwinBatch, with_ending: bool) -> None:
+def decode(twin: Twin, batch: TwinBatch, with_ending: bool) -> None:
     """Greedy, with a cache, to the lengths in the data."""
     assert batch.events is not None and batch.ending is not None
     context, events = twin.encoder(batch.context.ids, batch.context.mask).last_hidden_state, batch.events

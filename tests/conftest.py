@@ -1,8 +1,24 @@
 """Fixtures for every test."""
 
+import os
+import tempfile
 from pathlib import Path
 
 import pytest
+from hypothesis import settings
+
+# Tiny models spend their time compiling, so the quick tests compile without optimising and share what they compile.
+if not os.environ.get("CEG_SLOW_TESTS"):
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    os.environ.setdefault("HF_HUB_OFFLINE", "1")
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        _compiled = tempfile.TemporaryDirectory(prefix="ceg-compiled-")
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = _compiled.name
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
@@ -12,3 +28,39 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the real data and the release's reference files, which the project does not ship")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def as_the_commands_run():
+    from ceg_jax import runtime
+
+    runtime.configure()
+
+
+@pytest.fixture
+def ceg(capsys):
+    """Runs a command in this process, and returns its status, standard output and standard error."""
+    from ceg_jax.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return (status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory):
+    from tests.tiny import World
+
+    return World.create(tmp_path_factory.mktemp("world"))
+
+
+@pytest.fixture(scope="session")
+def trained(world):
+    """A finished run whose teacher and joint model know the tiny stories by heart. Tests must not change it."""
+    from ceg_jax.cli import main
+
+    assert main(world.train(world.root / "run")) == 0
+    return world.root / "run"

@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import jax
@@ -47,8 +47,6 @@ class Job:
     evaluate: Callable[[Params], dict[str, float]] | None = None
     evals_per_epoch: int = 0
     profile_steps: range = range(0)
-    # An accelerator would idle while the host reads a step's loss, so the next step is queued first.
-    run_ahead: bool = field(default_factory=lambda: jax.default_backend() != "cpu")
 
     def evaluates_at(self, step: int) -> bool:
         if self.evaluate is None or not self.evals_per_epoch or not step:
@@ -77,6 +75,11 @@ def tidy(folder: Path) -> None:
     shutil.rmtree(folder / "best", ignore_errors=True)
 
 
+def _runs_ahead() -> bool:
+    """An accelerator would idle while the host reads a step's loss, so there the next step is queued first."""
+    return jax.default_backend() != "cpu"
+
+
 class _Training:
     def __init__(self, job: Job, stack: ExitStack) -> None:
         self.job = job
@@ -85,7 +88,7 @@ class _Training:
         self.state: TrainState = restored or initial_state(job.initial_params(), job.recipe, job.mesh)
         self.saved_step = int(self.state.step)
         if restored:
-            log.info("Continuing the %s from step %d.", job.folder.name, self.saved_step)
+            log.info("Continuing the %s model from step %d.", job.folder.name, self.saved_step)
 
         self.history = History(job.folder, self.saved_step) if sharding.is_lead() else None
         if self.history:
@@ -114,7 +117,7 @@ class _Training:
             if waiting:
                 self._record(waiting)
             waiting = _Launched(step, outcome, ideal_seconds, input_wait)
-            if not job.run_ahead or self._pauses_at(step):
+            if not _runs_ahead() or self._pauses_at(step):
                 self._record(waiting)
                 waiting = None
                 self._pause(step)

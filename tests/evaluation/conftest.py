@@ -6,17 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from ceg_jax.cli import main
-
 
 @pytest.fixture
-def ceg(capsys, monkeypatch, tmp_path):
-    """Runs a command in an empty folder."""
+def ceg(ceg, monkeypatch, tmp_path):
+    """Runs a command in an empty folder, and checks its status."""
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments, status=0):
-        returned = main([str(argument) for argument in arguments])
-        out, err = capsys.readouterr()
+        returned, out, err = ceg(*arguments)
         assert returned == status, err
         return SimpleNamespace(out=out, err=err)
 

@@ -1,0 +1,86 @@
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from ceg_jax import Story, load_model, sharding
+from ceg_jax.data.batches import Division, Packer
+from ceg_jax.data.examples import Examples
+from ceg_jax.data.ragged import Ragged
+from ceg_jax.data.shapes import Shape
+from ceg_jax.decoding.options import DecodeOptions
+from ceg_jax.decoding.writer import Writer
+from ceg_jax.model.ceg import CEG
+from ceg_jax.pipeline import texts
+from tests import tiny
+
+CAP = 12
+UNSEEN = [Story(("Di found a window.", "It fell.")), Story(("Night burned.",)), *tiny.STORIES[:2]]
+
+
+@pytest.mark.parametrize("memory", ["states", "text"])
+def test_decoding_with_the_cache_equals_decoding_without_it(memory):
+    spec = tiny.spec(memory)
+    params, roomy = tiny.params(spec.config), Shape(4, 96, 32, 16, 2, 96)
+    logits = jax.jit(functools.partial(CEG(spec.config).apply, {"params": params}, method=CEG.logits))
+
+    def next_token(context, events, prompt_lengths, ending, part):
+        """Runs the whole training pass over all that is written so far."""
+        examples = Examples(
+            Ragged.of([context]), Ragged.of([ending]), Ragged.of(events), prompt_lengths, np.array([len(events)])
+        )
+        batch = Packer(examples, Division.of(1), with_text=memory == "text").batch(np.array([0]), (roomy,))
+        last = np.flatnonzero((batch.event_labels, batch.ending_labels)[part].targets[0] >= 0)[-1]
+        return int(np.asarray(logits(batch)[part])[0, last].argmax())
+
+    def greedy(start, choose):
+        written = []
+        while len(written) < CAP and 2 not in written:
+            written.append(choose(start + written))
+        return written
+
+    examples = texts.examples_of([texts.for_generation(story, spec) for story in UNSEEN], spec)
+    writer = Writer(spec.config, params, DecodeOptions(max_new_tokens=CAP), sharding.local_mesh(), 4)
+    reading = writer.write_events(examples)
+    endings = writer.write_endings(reading, writer.remember(reading))
+
+    context, lengths = examples.contexts[1].tolist(), examples.prompt_lengths[6:9]
+    prompts = [examples.events[number].tolist() for number in range(6, 9)]
+    events = [greedy(p, lambda so_far: next_token(context, [so_far], np.array([2]), [2], 0)) for p in prompts]
+    assert reading.events[6:9] == events
+    fed = [prompt + (event if memory == "text" else event[:-1]) for prompt, event in zip(prompts, events, strict=True)]
+    assert endings[1] == [greedy([2, 0], lambda so_far: next_token(context, fed, lengths, so_far, 1))]
+
+
+@pytest.fixture(scope="module")
+def model(trained):
+    return load_model(trained / "model")
+
+
+def written(predictions):
+    return [(prediction.ending, prediction.events, prediction.samples) for prediction in predictions]
+
+
+def test_the_gold_ending_and_the_labels_change_nothing_that_is_generated(model):
+    changed = [dataclasses.replace(s, ending="Night fell.", events=("gum",) * len(s.events)) for s in tiny.STORIES]
+    expected = [(story.ending, story.events, ()) for story in tiny.STORIES]
+    assert written(model.generate(changed, max_new_tokens=CAP)) == expected
+
+
+def test_samples_depend_on_the_seed_and_not_on_the_neighbours(model):
+    sample = functools.partial(model.generate, max_new_tokens=CAP, samples=4, temperature=3.0)
+    first = sample(tiny.STORIES)
+    assert written(sample(tiny.STORIES[::-1])) == written(first)[::-1]
+    assert written(sample(tiny.STORIES, seed=1)) != written(first)
+    assert all(len(found.samples) == 4 and found.ending in found.samples for found in first)
+    assert any(len(set(found.samples)) > 1 for found in first)
+
+
+def test_an_event_stops_at_the_end_of_the_position_table():
+    spec = tiny.spec(teacher=True, max_position_embeddings=16)
+    examples = texts.examples_of([texts.for_generation(tiny.STORIES[2], spec)], spec)
+    writer = Writer(spec.config, tiny.params(spec.config), DecodeOptions(), sharding.local_mesh(), 1)
+    fed = examples.prompt_lengths + [len(event) - 1 for event in writer.write_events(examples).events]
+    assert fed.tolist() == [16, 16, 16]

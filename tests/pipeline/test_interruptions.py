@@ -1,0 +1,70 @@
+"""Real processes are killed and signalled, and the run must come out as if nothing had happened."""
+
+import signal
+
+import pytest
+
+from ceg_jax.cli import main
+from tests.processes import finish, start
+from tests.tiny import read_lines
+
+SHORT = {
+    "teacher.max_steps": 6,
+    "teacher.checkpoint_every": 2,
+    "joint.max_steps": 6,
+    "joint.checkpoint_every": 2,
+    "joint.evals_per_epoch": 1,
+    "decode.batch_size": 2,
+}
+A_STEP = "ceg_jax.training.loop._Training._record"
+KILLS = {
+    "the teacher": (A_STEP, 4),
+    "labelling": ("ceg_jax.pipeline.teacher.release_line", 4),
+    "a save": ("orbax.checkpoint.StandardCheckpointHandler.finalize", 2),
+    "joint training": (A_STEP, 2),
+    "the dev pass": ("ceg_jax.pipeline.joint.score_endings", 3),
+    "the test": ("ceg_jax.pipeline.testing.prediction_line", 4),
+}
+
+
+@pytest.fixture(scope="module")
+def unbroken(world, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    assert main(world.train(folder, SHORT)) == 0
+    return results(folder)
+
+
+def results(run):
+    names = ["teacher/model/weights.safetensors", "model/weights.safetensors", "test/predictions.jsonl"]
+    files = {name: (run / name).read_bytes() for name in [*names, "labelled/train.txt", "labelled/test.txt"]}
+    for stage in ("teacher", "joint"):
+        lines = read_lines(run / stage / "metrics.jsonl")
+        files[stage] = [(line["step"], line.get("loss"), line.get("dev_bleu_1")) for line in lines]
+    return files
+
+
+def test_a_run_killed_in_every_phase_ends_bit_for_bit_as_an_unbroken_one(ceg, world, unbroken, tmp_path):
+    command = world.train(tmp_path / "run", SHORT)
+    for point in KILLS.values():
+        finish(start(command, signal_at=("SIGKILL", *point)), status=-signal.SIGKILL)
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    assert ceg(*world.train(moved, SHORT))[0] == 0
+    assert results(moved) == unbroken
+    assert [step for step, loss, _ in unbroken["joint"] if loss] == [1, 2, 3, 4, 5, 6]
+
+
+def test_sigterm_and_ctrl_c_save_at_once_and_say_how_to_continue(ceg, world, unbroken, tmp_path):
+    command = world.train(tmp_path, SHORT)
+    for name, call, step in (("SIGTERM", 3, "3"), ("SIGINT", 2, "5")):
+        [output] = finish(start(command, signal_at=(name, A_STEP, call)))
+        assert "Run the same command again to continue" in output
+        assert "Traceback" not in output and "\r" not in output
+        assert max(path.name for path in (tmp_path / "teacher" / "checkpoints").iterdir()) == step
+    assert ceg(*command)[0] == 0
+    assert results(tmp_path) == unbroken
+
+
+def test_queueing_a_step_ahead_as_on_an_accelerator_changes_nothing(ceg, world, unbroken, tmp_path, monkeypatch):
+    monkeypatch.setattr("ceg_jax.training.loop._runs_ahead", lambda: True)
+    assert ceg(*world.train(tmp_path, SHORT))[0] == 0
+    assert results(tmp_path) == unbroken

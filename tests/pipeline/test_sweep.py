@@ -1,0 +1,60 @@
+import csv
+import json
+import shlex
+
+import numpy as np
+import pytest
+
+from ceg_jax.pipeline.config import load_settings, parse_overrides
+from ceg_jax.pipeline.sweep import summarise
+from tests import tiny
+
+
+def test_a_dry_run_has_one_teacher_for_all_variants_but_the_blind_one(ceg, tmp_path):
+    status, output, _ = ceg("sweep", "--seeds=1,2", "--dry_run", f"--workdir={tmp_path / 'a sweep'}")
+    commands = [shlex.split(line) for line in output.splitlines()]
+    assert status == 0 and not list(tmp_path.iterdir())
+    assert ["--stop_after=labels" in command for command in commands] == [True] * 2 + [False] * 18
+    runs = {
+        command[3].removeprefix(f"--workdir={tmp_path / 'a sweep'}/"): load_settings(
+            command[2].removeprefix("--config="), parse_overrides(command[4:])
+        )
+        for command in commands[2:]
+    }
+    seeing, blind = (command[3].removeprefix("--workdir=") + "/labelled" for command in commands[:2])
+    sources = {name.split("/")[0]: settings.data.stories for name, settings in runs.items()}
+    assert (sources.pop("bart"), sources.pop("blind_teacher"), set(sources.values())) == ("sample", blind, {seeing})
+    assert runs["no_emotion/seed-2"].model.relation_types == "event,location,possession,attribute"
+    assert (runs["no_joint/seed-2"].model.memory, runs["no_joint/seed-2"].seed) == ("text", 2)
+
+
+def test_a_sweep_continues_shares_its_labels_and_ends_with_a_table(ceg, world, trained, tmp_path):
+    changes = {"data.knowledge": "", "teacher.model": trained / "teacher" / "model", "joint.max_steps": 6}
+    sweep = ["sweep", f"--workdir={tmp_path}", "--format=csv", *world.settings(changes)]
+    for line in ceg(*sweep, "--variants=no_joint", "--dry_run")[1].splitlines()[:1]:
+        assert ceg(*shlex.split(line)[1:])[0] == 0
+    [labels] = tmp_path.glob("labels-*/labelled/train.txt")
+    written_at = labels.stat().st_mtime_ns
+
+    status, table, _ = ceg(*sweep, "--variants=ceg", "--seeds=1,2")
+    assert status == 0 and labels.stat().st_mtime_ns == written_at and len(list(tmp_path.glob("labels-*"))) == 1
+    runs = [tmp_path / "ceg" / f"seed-{seed}" for seed in (1, 2)]
+    scores = [json.loads((run / "test" / "metrics.json").read_text())["distinct_1"] for run in runs]
+    [row] = csv.DictReader(table.splitlines())
+    assert (row["Variant"], row["Seeds"]) == ("ceg", "2")
+    assert row["DISTINCT-1"] == f"{np.mean(scores):.2f} ± {np.std(scores, ddof=1):.2f}"
+    assert len({tiny.read_lines(run / "joint" / "metrics.jsonl")[0]["loss"] for run in runs}) == 2
+
+
+def test_the_spread_is_the_sample_standard_deviation():
+    runs = [dict.fromkeys([f"{name}_{n}" for name in ("bleu", "distinct") for n in (1, 2, 3, 4)], x) for x in (1, 2, 6)]
+    assert [row[:3] for row in summarise({"a": runs, "b": runs[:1]})] == [["a", "3", "3.00 ± 2.65"], ["b", "1", "1.00"]]
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [("--variants=ceg,nope", "no variant nope"), ("--seeds=1,x", "not a whole number"), ("--config=joint", "VARIANTS")],
+)
+def test_a_mistake_is_refused_before_any_run_starts(ceg, tmp_path, flag, message):
+    status, _, log = ceg("sweep", flag, f"--workdir={tmp_path}")
+    assert status == 2 and message in log and not list(tmp_path.iterdir())

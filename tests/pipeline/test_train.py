@@ -1,0 +1,137 @@
+import json
+import shutil
+
+import jax
+import pytest
+
+from ceg_jax.pipeline.config import SHIPPED, load_settings, parse_overrides
+from ceg_jax.pipeline.plan import make_plan
+from ceg_jax.run_folder import RunFolder
+from tests import tiny
+
+
+def snapshot(folder):
+    return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in folder.rglob("*")}
+
+
+def test_a_tiny_model_learns_the_stories_by_heart_through_all_three_stages(trained):
+    labels = [tuple(line["origin_sentence"]) for line in tiny.read_lines(trained / "labelled" / "train.txt")]
+    assert labels == [story.events for story in tiny.STORIES]
+    assert tiny.read_lines(trained / "test" / "predictions.jsonl") == [
+        {
+            "story": list(story.context),
+            "target": story.ending,
+            "ending": story.ending,
+            "relations": ["wants", "feels", "needs"],
+            "events": list(story.events),
+        }
+        for story in tiny.STORIES
+    ]
+    assert json.loads((trained / "test" / "metrics.json").read_text())["bleu_4"] == pytest.approx(100)
+
+
+def test_a_finished_run_prints_its_scores_and_changes_nothing(ceg, world, trained):
+    before = snapshot(trained)
+    status, table, _ = ceg(*world.train(trained, {"joint.micro_batch_size": 1, "log.profile_steps": "3"}))
+    assert status == 0 and "100.0000" in table
+    assert snapshot(trained) == before
+
+
+def test_other_settings_and_other_data_are_refused_by_name(ceg, world, trained, tmp_path):
+    status, _, log = ceg(*world.train(trained, {"seed": 1, "joint.learning_rate": 0.5}))
+    assert status == 2 and "seed was 44 and is now 1; joint.learning_rate was 0.01 and is now 0.5" in log
+    stories = shutil.copytree(world.root / "stories", tmp_path / "stories")
+    assert ceg(*world.train(trained, {"data.stories": stories}))[0] == 0
+    (stories / "dev.txt").write_text((stories / "dev.txt").read_text().replace("gum", "tea"))
+    status, _, log = ceg(*world.train(trained, {"data.stories": stories}))
+    assert status == 2 and "the contents of data.stories differ" in log
+
+
+def test_two_runs_cannot_write_one_folder(ceg, world, tmp_path):
+    lock = RunFolder(tmp_path).lock()
+    status, _, log = ceg(*world.train(tmp_path))
+    lock.release()
+    assert status == 2 and "Another run is writing" in log
+
+
+def test_a_run_stops_after_the_stage_that_it_is_told_to(ceg, world, tmp_path):
+    command = world.train(tmp_path, {"teacher.max_steps": 6})
+    for stage, expected in (("teacher", {"teacher"}), ("labels", {"teacher", "labelled"})):
+        assert ceg(*command, f"--stop_after={stage}")[0] == 0
+        assert {path.name for path in tmp_path.iterdir() if path.is_dir()} == expected
+
+
+def test_the_teacher_trains_on_a_story_with_200_statements(ceg, world, tmp_path):
+    statement = {"story": ["Cy found a coin.", "He bought gum."], "sentence": 0, "relation": "wants"}
+    knowledge = tiny.write_lines(tmp_path / "many.jsonl", [statement | {"event": f"luck {n}"} for n in range(200)])
+    changes = {"data.knowledge": knowledge, "teacher.max_steps": 2}
+    assert ceg(*world.train(tmp_path / "run", changes), "--stop_after=teacher")[0] == 0
+    first, second = (line["loss"] for line in tiny.read_lines(tmp_path / "run" / "teacher" / "metrics.jsonl"))
+    assert second < first
+
+
+def test_a_run_on_the_sample_says_so_at_its_start_and_beside_its_scores(ceg, tmp_path):
+    from ceg_jax.pytorch.bart_folder import export_bart
+
+    spec = tiny.spec(teacher=True, max_position_embeddings=256)
+    export_bart(spec, tiny.params(spec.config), tmp_path / "bart")
+    settings = [f"--config.model.pretrained={tmp_path / 'bart'}", "--config.model.memory=none"]
+    status, table, log = ceg("train", "--config=quickstart", f"--workdir={tmp_path / 'run'}", *settings)
+    assert status == 0
+    assert all("model-written" in text and "ROCStories" in text for text in (table, log))
+
+
+def test_a_blind_teacher_never_reads_an_ending(world):
+    from ceg_jax.pipeline.texts import for_labelling
+
+    plan = make_plan(load_settings("ablation:blind_teacher", parse_overrides(world.settings())))
+    assert {row.story for row in plan.knowledge} == {story.context for story in tiny.STORIES}
+    assert for_labelling(tiny.STORIES[0], plan.teacher).context == tiny.STORIES[0].context
+
+
+def test_running_out_of_memory_names_the_keys_to_change(ceg, world, tmp_path, monkeypatch):
+    monkeypatch.setattr("ceg_jax.training.loop.train", lambda _: jax.numpy.zeros(2**46).block_until_ready())
+    status, _, log = ceg(*world.train_joint(tmp_path))
+    assert status == 2 and "joint.micro_batch_size" in log and "model.remat" in log
+
+
+@pytest.mark.parametrize(
+    ("changes", "content", "message"),
+    [
+        ({"data.stories": "./nowhere.csv"}, None, "nowhere.csv"),
+        ({"joint.epoch": 2}, None, "There is no config key joint.epoch. Did you mean joint.epochs?"),
+        ({"model.memory": "state"}, None, "model.memory is 'state'; it must be one of states, text, none"),
+        ({"joint.batch_size": "four"}, None, "joint.batch_size is 'four'; it must be a whole number"),
+        ({"joint.batch_size": 0}, None, "it must be at least 1"),
+        ({"model.relation_types": "mood"}, None, "Unknown relation type 'mood'"),
+        ({"mesh.fsdp": 3}, None, "does not divide"),
+        ({"data.knowledge": ""}, None, "would label it with junk"),
+        ({"data.knowledge": "bad.csv"}, "story,text\nA.,B.\n", "selected_sentence"),
+        ({"data.stories": "bad.csv"}, "", "bad.csv"),
+        (
+            {"data.stories": "bad.txt"},
+            "".join(f"Story {n} has {'zq ' * 40}words. It ends.\n" for n in range(100)),
+            "this BART has 64 positions",
+        ),
+    ],
+)
+def test_a_mistake_gets_one_message_before_any_weights_load(ceg, world, tmp_path, monkeypatch, changes, content, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("ceg_jax.model.pretrained.read_tensors", None)
+    if content is not None:
+        (tmp_path / next(iter(changes.values()))).write_text(content)
+    status, _, log = ceg(*world.train("run", changes))
+    assert status == 2 and log.count("error: ") == 1 and message in log.splitlines()[-1]
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_joint_config_is_the_papers_recipe():
+    settings = load_settings("joint", {})
+    joint = settings.joint
+    assert (joint.learning_rate, joint.batch_size, joint.epochs, joint.evals_per_epoch) == (4e-5, 4, 8, 4)
+    assert (joint.warmup_ratio, joint.clip_norm, settings.seed, settings.model.dtype) == (0, 0, 44, "float32")
+
+
+@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.py")), ids=lambda path: path.stem)
+def test_every_shipped_config_loads_by_name_and_by_file(path):
+    assert load_settings(path.stem, {}) == load_settings(str(path), {})

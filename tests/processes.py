@@ -1,0 +1,63 @@
+"""Commands in real processes, which can send themselves a signal at an exact point."""
+
+import itertools
+import os
+import pkgutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+TIMEOUT = 600
+
+
+def start(arguments, *, devices=1, signal_at=None):
+    """`signal_at` is a signal's name, a function's, and which of its calls gets the signal."""
+    entry = ["tests.processes", *signal_at] if signal_at else ["ceg_jax"]
+    return subprocess.Popen(
+        [sys.executable, "-m", *map(str, (*entry, *arguments))],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        cwd=ROOT,
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)},
+    )
+
+
+def finish(*processes, status=0):
+    try:
+        outputs = [process.communicate(timeout=TIMEOUT)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [status] * len(processes), "\n".join(outputs)
+    return outputs
+
+
+def on_two_hosts(arguments, second_signal_at=None):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    cluster = [*arguments, "--distributed", f"--coordinator=127.0.0.1:{port}", "--num_processes=2"]
+    return finish(start([*cluster, "--process_id=0"]), start([*cluster, "--process_id=1"], signal_at=second_signal_at))
+
+
+def _run_with_signal(name, function, call, *arguments):
+    from ceg_jax.cli import main
+
+    home, _, attribute = function.rpartition(".")
+    owner, calls = pkgutil.resolve_name(home), itertools.count(1)
+    original = getattr(owner, attribute)
+
+    def signalling(*args, **kwargs):
+        if next(calls) == int(call):
+            os.kill(os.getpid(), signal.Signals[name])
+        return original(*args, **kwargs)
+
+    setattr(owner, attribute, signalling)
+    return main(arguments)
+
+
+if __name__ == "__main__":
+    raise SystemExit(_run_with_signal(*sys.argv[1:]))

@@ -1,0 +1,132 @@
+"""A world small enough to learn by heart in seconds: a one-layer BART, four stories and three relations of its own."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import tokenizers
+
+from ceg_jax.data.batches import Division, Packer
+from ceg_jax.data.records import Relation, Story
+from ceg_jax.data.tokens import SPECIAL_TOKENS, Tokenizer
+from ceg_jax.model.ceg import param_shapes
+from ceg_jax.model.config import BartConfig, ModelConfig
+from ceg_jax.model.saved import ModelSpec
+from ceg_jax.pipeline import texts
+from ceg_jax.pytorch.bart_folder import export_bart
+
+RELATIONS = (
+    Relation("wants", "mind", "before <sentence> they want"),
+    Relation("feels", "mind", "after <sentence> they feel"),
+    Relation("needs", "thing", "for <sentence> they need"),
+)
+STORIES = (
+    Story(("Ann baked bread.", "It burned."), "She opened a window.", ("toast", "proud", "flour", "help", "sad", "air")),
+    Story(
+        ("Bo lost his keys in the park.", "Night fell."),
+        "He slept at a friend's house.",
+        ("a long walk", "careless", "keys", "light", "cold and tired", "a torch"),
+    ),
+    Story(("Cy found a coin.",), "He bought gum.", ("luck", "rich", "good eyes")),
+    Story(
+        ("Di ran a race.", "She fell.", "She got up again."),
+        "The crowd cheered.",
+        ("a medal", "fast", "shoes", "rest", "sore", "a plaster", "to finish", "brave", "grit"),
+    ),
+)
+BART = BartConfig(512, 32, 1, 1, 2, 4, 48, 64, 64)  # encoder and decoder differ, so that mixing them up shows
+
+
+def tokenizer():
+    backend = tokenizers.ByteLevelBPETokenizer()
+    words = [text for story in STORIES for text in (*story.context, story.ending, *story.events)]
+    words += [relation.prompt for relation in RELATIONS]
+    backend.train_from_iterator(
+        [*words, *(f" {text}" for text in words)], BART.vocab_size, 1, False, list(SPECIAL_TOKENS)
+    )
+    return Tokenizer(tokenizers.Tokenizer.from_str(backend.to_str()))
+
+
+def spec(memory="states", teacher=False, **bart):
+    config = ModelConfig(dataclasses.replace(BART, **bart), memory, teacher)
+    return ModelSpec(config, tokenizer(), RELATIONS if config.writes_events else (), RELATIONS)
+
+
+def params(config, scale=0.3):
+    """Nothing is zero or one, so that every tensor matters."""
+    random = np.random.default_rng(0)
+    return jax.tree.map_with_path(
+        lambda path, shape: scale * random.standard_normal(shape.shape, np.float32) + (path[-1].key == "scale"),
+        param_shapes(config),
+    )
+
+
+def batch(model, stories=STORIES, division=None, shapes=()):
+    examples = texts.examples_of(texts.for_training(stories, model), model)
+    packer = Packer(examples, division or Division.of(len(stories)), with_text=model.config.reads_text)
+    return packer.batch(np.arange(len(stories)), shapes)
+
+
+def write_lines(path, records):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@dataclasses.dataclass(frozen=True)
+class World:
+    """The files of a run. Its three splits are the same stories, so that the test shows what was learnt."""
+
+    root: Path
+
+    @classmethod
+    def create(cls, root):
+        teacher = spec(teacher=True)
+        export_bart(teacher, params(teacher.config, scale=0.05), root / "bart")
+        write_lines(root / "relations.jsonl", map(dataclasses.asdict, RELATIONS))
+        for split in ("train", "dev", "test"):
+            plain = [{"story": story.context, "target": story.ending} for story in STORIES]
+            write_lines(root / "stories" / f"{split}.txt", plain)
+            labelled = [line | {"origin_sentence": story.events} for line, story in zip(plain, STORIES, strict=True)]
+            write_lines(root / "labelled" / f"{split}.txt", labelled)
+        statements = [
+            {"story": [*s.context, s.ending], "sentence": n // 3, "relation": RELATIONS[n % 3].name, "event": event}
+            for s in STORIES
+            for n, event in enumerate(s.events)
+        ]
+        write_lines(root / "knowledge.jsonl", statements)
+        return cls(root)
+
+    def settings(self, changes=None):
+        settings = {
+            "model.pretrained": self.root / "bart",
+            "model.relations": self.root / "relations.jsonl",
+            "model.dropout": 0.02,
+            "data.stories": self.root / "stories",
+            "data.knowledge": self.root / "knowledge.jsonl",
+            "data.exclude_eval_stories": False,
+            "teacher.epochs": 300,
+            "teacher.batch_size": 8,
+            "teacher.learning_rate": 0.01,
+            "teacher.checkpoint_every": 100,
+            "joint.epochs": 300,
+            "joint.learning_rate": 0.01,
+            "joint.evals_per_epoch": 0,
+            "joint.checkpoint_every": 100,
+            "decode.max_new_tokens": 12,
+        }
+        return [f"--config.{key}={value}" for key, value in (settings | (changes or {})).items()]
+
+    def train(self, workdir, changes=None):
+        return ["train", "--config=joint", f"--workdir={workdir}", *self.settings(changes)]
+
+    def train_joint(self, workdir, changes=None):
+        """A few steps on stories that come with events."""
+        short = {"data.stories": self.root / "labelled", "data.knowledge": "", "joint.epochs": 300, "joint.max_steps": 6}
+        return self.train(workdir, short | {"joint.checkpoint_every": 2} | (changes or {}))

@@ -1,0 +1,50 @@
+"""Trains three steps on several meshes. It needs eight devices, so test_step.py runs it in a process of its own."""
+
+import dataclasses
+import pickle
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from ceg_jax import runtime, sharding
+from ceg_jax.data.batches import Division
+from ceg_jax.model.ceg import losses
+from ceg_jax.model.config import Compute
+from ceg_jax.training.state import Recipe, initial_state
+from ceg_jax.training.step import make_step
+from tests import tiny
+
+# devices, fsdp, micro-batch size, rematerialisation
+MESHES = [(1, 1, 1, True), (2, 1, 0, False), (2, 2, 1, False), (8, 1, 0, False), (8, 8, 0, True)]
+
+
+def setup(devices=1, fsdp=1, micro_batch_size=0, remat=False, dtype="float32"):
+    spec, recipe = tiny.spec(), Recipe(1e-3, 30)
+    config = dataclasses.replace(spec.config, compute=Compute(dtype, remat=remat))
+    mesh, division = sharding.make_mesh(fsdp, jax.devices()[:devices]), Division.of(4, devices, micro_batch_size)
+    step = make_step(lambda p, batch, _: losses(config, p, batch), recipe, mesh, micro_batches=division.micro_batches)
+    inputs = sharding.place_by_pack((tiny.batch(spec, division=division), np.zeros((devices, 2), np.int32)), mesh)
+    return step, initial_state(tiny.params(config, scale=0.1), recipe, mesh), inputs
+
+
+def train(*mesh, steps=3, **options):
+    step, state, inputs = setup(*mesh, **options)
+    compiled, found = step.lower(state, *inputs).compile(), []
+    for _ in range(steps):
+        before, (state, outcome) = state, compiled(state, *inputs)
+        found.append((float(outcome.loss), float(outcome.gradient_norm)))
+    arrays = jax.tree.leaves(state)
+    return {
+        "losses": found,
+        "params": sharding.to_host(state.params),
+        "share": sum(array.addressable_shards[0].data.size for array in arrays) / sum(array.size for array in arrays),
+        "donated": all(array.is_deleted() for array in jax.tree.leaves(before.params)),
+        "program": compiled.as_text(),
+    }
+
+
+if __name__ == "__main__":
+    runtime.configure()
+    Path(sys.argv[1]).write_bytes(pickle.dumps({mesh: train(*mesh) for mesh in MESHES}))

@@ -1,0 +1,109 @@
+"""The loop's care for a run's work, on a model of one weight."""
+
+import dataclasses
+import errno
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+from benchmarks.workload import synthetic
+from ceg_jax import UserError, sharding
+from ceg_jax.data.batches import Batches, Division, Packer
+from ceg_jax.model.loss import Losses, TokenLoss, token_count
+from ceg_jax.training import loop
+from ceg_jax.training.state import Recipe
+from tests.tiny import read_lines
+
+
+def quadratic(params, batch, _):
+    tokens = token_count(batch.ending_labels)
+    return Losses(None, TokenLoss(tokens * jnp.square(params["weight"]).sum(), tokens))
+
+
+@pytest.fixture
+def job(tmp_path):
+    return loop.Job(
+        folder=tmp_path,
+        loss=quadratic,
+        param_shapes={"weight": jax.ShapeDtypeStruct((1000,), jnp.float32)},
+        initial_params=lambda: {"weight": np.linspace(1, 2, 1000, dtype=np.float32)},
+        batches=Batches(Packer(synthetic(8, 50), Division.of(1)), batch_size=1, epochs=1, seed=0),
+        recipe=Recipe(0.1, 8),
+        mesh=sharding.make_mesh(),
+        seed=0,
+        checkpoint_every=2,
+        origin=lambda story: f"story {story}",
+        device_seconds=lambda batch: 1e-6,
+    )
+
+
+def checkpoints(job):
+    return sorted(path.name for path in (job.folder / "checkpoints").iterdir())
+
+
+def test_each_step_is_logged_and_old_checkpoints_are_pruned(job):
+    loop.train(dataclasses.replace(job, profile_steps=range(2, 4)))
+    lines = read_lines(job.folder / "metrics.jsonl")
+    assert [line["step"] for line in lines] == list(range(1, 9))
+    assert [line["learning_rate"] for line in lines] == pytest.approx([0.1 * n / 8 for n in range(8, 0, -1)])
+    assert lines[0]["loss"] == pytest.approx(np.square(np.linspace(1, 2, 1000)).sum())
+    assert {"event_loss", "ending_loss", "seconds", "stories", "utilisation", "input_wait_seconds"} < lines[0].keys()
+    assert checkpoints(job) == ["6", "8"]
+    assert list(job.folder.glob("events.out.tfevents*")) and list(job.folder.glob("plugins/profile/*/*.xplane.pb"))
+
+
+def test_the_first_best_of_four_dev_passes_is_kept(job):
+    scores, seen = iter([1.0, 3.0, 3.0, 2.0]), []
+
+    def evaluate(params):
+        seen.append(np.array(params["weight"]))
+        return {"bleu_1": next(scores)}
+
+    kept = loop.train(dataclasses.replace(job, evaluate=evaluate, evals_per_epoch=4))
+    assert [line["step"] for line in read_lines(job.folder / "metrics.jsonl") if "dev_bleu_1" in line] == [2, 4, 6, 8]
+    assert [np.array_equal(kept["weight"], weight) for weight in seen] == [False, True, False, False]
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+def test_a_loss_that_is_not_finite_stops_the_run_before_a_checkpoint_holds_it(job, ahead, monkeypatch):
+    monkeypatch.setattr(loop, "_runs_ahead", lambda: ahead)
+    poisoned = job.batches[3].context.ids
+
+    def loss(params, batch, key):
+        factor = jnp.where((batch.context.ids == poisoned).all(), jnp.nan, 1)
+        return quadratic({"weight": params["weight"] * factor}, batch, key)
+
+    with pytest.raises(UserError, match=f"not finite at step 3, on: story {job.batches.stories(3)[0]}"):
+        loop.train(dataclasses.replace(job, loss=loss))
+    assert checkpoints(job) == ["2"]
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: data[:-900] + bytes(9) + data[-891:]])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(job, damage, monkeypatch):
+    expected, warnings = loop.train(job), []
+    for file in (job.folder / "checkpoints" / "8").glob("**/d/*"):
+        file.write_bytes(damage(file.read_bytes()))
+    monkeypatch.setattr("ceg_jax.training.checkpoints.log.warning", lambda *message: warnings.append(message))
+    np.testing.assert_array_equal(loop.train(job)["weight"], expected["weight"])
+    assert len(warnings) == 1 and checkpoints(job) == ["6", "8", "damaged-8"]
+    assert [line["step"] for line in read_lines(job.folder / "metrics.jsonl")] == list(range(1, 9))
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_good(job, tmp_path):
+    finalize = ocp.StandardCheckpointHandler.finalize
+
+    def full_at_step_six(handler, directory):
+        if directory.name.startswith("6"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        finalize(handler, directory)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match=r"No space left.*are intact"):
+        patch.setattr(ocp.StandardCheckpointHandler, "finalize", full_at_step_six)
+        loop.train(job)
+    assert checkpoints(job) == ["2", "4"]
+    (tmp_path / "unbroken").mkdir()
+    unbroken = loop.train(dataclasses.replace(job, folder=tmp_path / "unbroken"))
+    np.testing.assert_array_equal(loop.train(job)["weight"], unbroken["weight"])

@@ -1,0 +1,104 @@
+import functools
+import math
+import os
+import pickle
+import re
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from flax.traverse_util import flatten_dict
+
+from ceg_jax import sharding
+from ceg_jax.data.packing import Members
+from ceg_jax.decoding import inputs, programs
+from ceg_jax.decoding.search import Strategy
+from ceg_jax.model.ceg import losses
+from ceg_jax.pipeline import texts
+from ceg_jax.training.state import Recipe, initial_state
+from ceg_jax.training.step import make_step
+from tests import tiny
+from tests.processes import ROOT
+from tests.training.meshes import MESHES, setup, train
+
+
+@pytest.fixture(scope="module")
+def on_meshes(tmp_path_factory):
+    path = tmp_path_factory.mktemp("meshes") / "results"
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}
+    subprocess.run([sys.executable, "-m", "tests.training.meshes", path], cwd=ROOT, env=environment, check=True)
+    return pickle.loads(path.read_bytes())
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return train()
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+def test_losses_and_weights_agree_across_meshes_micro_batches_and_rematerialisation(on_meshes, plain, mesh):
+    np.testing.assert_allclose(on_meshes[mesh]["losses"], plain["losses"], rtol=1e-5)
+    for name, expected in flatten_dict(plain["params"]).items():
+        if name[-2:] != ("key", "bias"):  # their true gradient is zero, so Adam amplifies noise
+            np.testing.assert_allclose(flatten_dict(on_meshes[mesh]["params"])[name], expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+def test_each_device_holds_its_share_of_the_state_and_reuses_its_buffers(on_meshes, mesh):
+    assert on_meshes[mesh]["share"] == pytest.approx(1 / mesh[1], rel=0.001)
+    assert on_meshes[mesh]["donated"]
+
+
+def test_only_gradients_and_scalars_cross_devices_in_data_parallel(on_meshes, plain):
+    program = on_meshes[8, 1, 0, False]["program"]
+    assert not re.search(r" (all-gather|all-to-all|collective-permute|reduce-scatter)(-start)?\(", program)
+    reduced = " ".join(re.findall(r" = (.*?) all-reduce(?:-start)?\(", program))
+    sent = sum(math.prod(map(int, filter(None, shape.split(",")))) for shape in re.findall(r"\[([\d,]*)\]", reduced))
+    assert 0 < sent - sum(array.size for array in jax.tree.leaves(plain["params"])) <= 8
+
+
+def test_a_bfloat16_runs_loss_follows_float32s():
+    full, half = (np.array(train(steps=30, dtype=dtype)["losses"])[:, 0] for dtype in ("float32", "bfloat16"))
+    np.testing.assert_allclose(half, full, rtol=0.005)
+    assert full[-1] < full[0] - 1 and not np.array_equal(half, full)
+
+
+def test_dropout_differs_from_step_to_step():
+    spec, recipe, mesh = tiny.spec("none"), Recipe(0.0, 3), sharding.make_mesh()
+    step = make_step(functools.partial(losses, spec.config), recipe, mesh)
+    state, found = initial_state(tiny.params(spec.config), recipe, mesh), set()
+    for _ in range(3):
+        state, outcome = step(state, tiny.batch(spec), np.zeros((1, 2), np.int32))
+        found.add(float(outcome.loss))
+    assert len(found) == 3
+
+
+def test_the_rate_warms_up_and_falls_as_in_transformers():
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    schedule = transformers.get_linear_schedule_with_warmup(torch.optim.SGD([torch.zeros(1)], 1), 6, 100)
+    expected = [1e-4 * schedule.lr_lambdas[0](done) for done in range(100)]
+    np.testing.assert_allclose(Recipe(1e-4, 100, warmup_ratio=0.06).rate(np.arange(100)), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("platform", "backend"), [("cuda", "gpu"), ("tpu", "tpu")])
+def test_the_step_and_the_search_lower_for_accelerators(platform, backend, monkeypatch):
+    step, state, step_inputs = setup(micro_batch_size=2, remat=True, dtype="bfloat16")
+    spec, stories = tiny.spec(), Members.of_stories(np.array([[0]]))
+    examples = texts.examples_of([texts.for_generation(tiny.STORIES[0], spec)], spec)
+    members = stories.expand(np.array([0]), examples.event_counts)
+    prompts = inputs.pack_prompts(members, examples.events, np.full(6, 9), np.zeros((6, 2)), (1, 24))
+
+    def search(params):
+        context = programs.encode_context(params, inputs.pack_contexts(stories, examples.contexts, 1, 1), config=spec.config)
+        return [
+            programs.write_events(params, context, prompts, config=spec.config, strategy=strategy, release=False)[1]
+            for strategy in (Strategy(9, beams=4, no_repeat_ngram=2), Strategy(9, top_p=0.9))
+        ]
+
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)  # so that the accelerator's own branches are traced
+    for function, arguments in ((step, (state, *step_inputs)), (jax.jit(search), (state.params,))):
+        exported = jax.export.export(function, platforms=[platform])(*arguments)
+        assert exported.platforms == (platform,)
+        assert "stablehlo.while" in exported.mlir_module()

@@ -36,7 +36,7 @@ def run(job: Job) -> Result:
 
 
 def _train(job: Job, config: ModelConfig, examples: Examples, mesh: Mesh) -> Result:
-    division = divide(job.batch_size, mesh, job.micro_batch_size)
+    division = divide(examples, job.batch_size, mesh, job.micro_batch_size)
     packer, steps = Packer(examples, division), STEPS_OF_A_REAL_RUN
     shapes = Batches(packer, batch_size=job.batch_size, epochs=steps, seed=0, max_steps=steps).shapes
     stories, recipe = job.stories(len(examples)), Recipe(4e-5, steps)

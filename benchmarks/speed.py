@@ -88,7 +88,17 @@ def describe(results: dict[Key, list[Result]], format: str) -> str:
                 f"{max(result.peak_bytes for result in found) / 1e9:.1f}",
             ]
         )
-    header = ["Task", "Side", "Type", "Batch", "s a story (range)", "Stories/s", "Time over ours", "Compile, s", "Peak GB"]
+    header = [
+        "Task",
+        "Side",
+        "Type",
+        "Batch",
+        "s a story (range)",
+        "Stories/s",
+        "Time over ours",
+        "Compile, s",
+        "Peak GB",
+    ]
     lines = [render_table(header, rows, format), "", f"Device: {next(iter(results.values()))[0].device}"]
     for side in SIDES:
         if ceilings := [r.ceiling for key, found in results.items() if key[1] == side for r in found if r.ceiling]:

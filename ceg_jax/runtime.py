@@ -1,6 +1,5 @@
 """Process-wide settings for the commands and benchmarks. The Python API leaves them to its caller."""
 
-import ctypes
 import os
 from pathlib import Path
 
@@ -10,18 +9,12 @@ import jax
 CPU_FLAGS = "--xla_cpu_experimental_ynn_fusion_type=individual_dot --xla_cpu_prefer_vector_width=512"
 JAX_THAT_KNOWS_THE_FLAGS = ((0, 10), (0, 11))  # XLA aborts on a flag that it does not know
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-
 
 def configure() -> None:
     """Call it before JAX's first computation."""
     if jax.__version_info__[:2] in JAX_THAT_KNOWS_THE_FLAGS and CPU_FLAGS not in os.environ.get("XLA_FLAGS", ""):
         os.environ["XLA_FLAGS"] = f"{CPU_FLAGS} {os.environ.get('XLA_FLAGS', '')}".strip()
     _keep_compiled_programs()
-    if os.environ.get("MALLOPT"):
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def _keep_compiled_programs() -> None:

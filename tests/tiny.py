@@ -23,7 +23,9 @@ RELATIONS = (
     Relation("needs", "thing", "for <sentence> they need"),
 )
 STORIES = (
-    Story(("Ann baked bread.", "It burned."), "She opened a window.", ("toast", "proud", "flour", "help", "sad", "air")),
+    Story(
+        ("Ann baked bread.", "It burned."), "She opened a window.", ("toast", "proud", "flour", "help", "sad", "air")
+    ),
     Story(
         ("Bo lost his keys in the park.", "Night fell."),
         "He slept at a friend's house.",
@@ -128,5 +130,10 @@ class World:
 
     def train_joint(self, workdir, changes=None):
         """A few steps on stories that come with events."""
-        short = {"data.stories": self.root / "labelled", "data.knowledge": "", "joint.epochs": 300, "joint.max_steps": 6}
+        short = {
+            "data.stories": self.root / "labelled",
+            "data.knowledge": "",
+            "joint.epochs": 300,
+            "joint.max_steps": 6,
+        }
         return self.train(workdir, short | {"joint.checkpoint_every": 2} | (changes or {}))

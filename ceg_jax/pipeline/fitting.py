@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ceg_jax import sharding
-from ceg_jax.data.batches import Batch, Batches, Division, Packer
+from ceg_jax.data.batches import Batch, Batches, Packer
 from ceg_jax.data.examples import Examples
 from ceg_jax.data.records import KnowledgeRow, Story
 from ceg_jax.model.ceg import Params, losses, param_shapes
@@ -16,6 +16,7 @@ from ceg_jax.pipeline.settings import Settings, StageSettings
 from ceg_jax.training import loop
 from ceg_jax.training.ceiling import matmul_ceiling
 from ceg_jax.training.state import Recipe
+from ceg_jax.training.step import divide
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ def fit(
             "%s.batch_size is %d, for %d devices: each step is padded and masked.", name, stage.batch_size, mesh.size
         )
     packer = Packer(
-        examples, Division.of(stage.batch_size, mesh.size, stage.micro_batch_size), with_text=config.reads_text
+        examples, divide(examples, stage.batch_size, mesh, stage.micro_batch_size), with_text=config.reads_text
     )
     batches = Batches(
         packer, batch_size=stage.batch_size, epochs=stage.epochs, seed=settings.seed, max_steps=stage.max_steps

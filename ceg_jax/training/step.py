@@ -12,11 +12,14 @@ from jax.sharding import Mesh, PartitionSpec
 
 from ceg_jax import sharding
 from ceg_jax.data.batches import Batch, Division
+from ceg_jax.data.examples import Examples
 from ceg_jax.model.ceg import Params
 from ceg_jax.model.loss import Losses, token_count
 from ceg_jax.training.state import Recipe, TrainState
 
 LossFunction = Callable[[Params, Batch, Array], Losses]  # the array is the dropout key
+
+CPU_MICRO_BATCH_TOKENS = 2000  # two stories; more takes memory and gains little speed
 
 
 @struct.dataclass
@@ -31,7 +34,11 @@ class Outcome:
     requests: Array  # true where any host asked
 
 
-def divide(batch_size: int, mesh: Mesh, micro_batch_size: int) -> Division:
+def divide(examples: Examples, batch_size: int, mesh: Mesh, micro_batch_size: int) -> Division:
+    """Unless told otherwise, an accelerator takes its whole share at once, and a CPU only what keeps it busy."""
+    if not micro_batch_size and jax.default_backend() == "cpu":
+        tokens = len(examples.events.values) + len(examples.contexts.values)
+        micro_batch_size = max(1, round(CPU_MICRO_BATCH_TOKENS * len(examples) / tokens))
     return Division.of(batch_size, mesh.size, micro_batch_size)
 
 

@@ -42,7 +42,11 @@ def test_the_speed_table_compares_each_sides_best_batch():
     def result(seconds):
         return [Result(seconds, 3, 2e9, "chip", "float32", [1e9] * len(seconds), 1e9)]
 
-    results = {("train", "ours", 2): result([8]), ("train", "ours", 4): result([4, 2, 8]), ("train", "tuned", 4): result([6])}
+    results = {
+        ("train", "ours", 2): result([8]),
+        ("train", "ours", 4): result([4, 2, 8]),
+        ("train", "tuned", 4): result([6]),
+    }
     text = speed.describe(results, "csv")
     rows = list(csv.DictReader(text.split("\n\n")[0].splitlines()))
     assert [(row["Batch"], row["s a story (range)"], row["Time over ours"]) for row in rows] == [

@@ -27,7 +27,9 @@ def test_rows_hold_every_sequence_whole_and_apart(lengths):
 
 
 @given(
-    st.lists(st.lists(st.tuples(st.integers(3, 90), st.integers(1, 60)), min_size=1, max_size=6), min_size=1, max_size=9),
+    st.lists(
+        st.lists(st.tuples(st.integers(3, 90), st.integers(1, 60)), min_size=1, max_size=6), min_size=1, max_size=9
+    ),
     st.integers(1, 8),
     st.integers(0, 3),
 )
@@ -51,8 +53,15 @@ def test_a_batch_unpacks_to_its_stories_however_it_is_divided(stories, devices, 
 
     found = {}
     for pack in range(len(batch.context.ids)):
-        ids, layout = jax.tree.map(lambda array, pack=pack: array[pack].ravel(), (batch.events.ids, batch.events.layout))
-        labels = dict(zip(*(a[pack][batch.event_labels.targets[pack] != NOTHING] for a in vars(batch.event_labels).values()), strict=True))
+        ids, layout = jax.tree.map(
+            lambda array, pack=pack: array[pack].ravel(), (batch.events.ids, batch.events.layout)
+        )
+        labels = dict(
+            zip(
+                *(a[pack][batch.event_labels.targets[pack] != NOTHING] for a in vars(batch.event_labels).values()),
+                strict=True,
+            )
+        )
         for sequence in set(layout.sequences) - {NOTHING}:
             slots = np.flatnonzero(layout.sequences == sequence)
             assert layout.positions[slots].tolist() == list(range(len(slots)))

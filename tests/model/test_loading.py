@@ -32,7 +32,9 @@ def test_bart_is_copied_into_all_three_stacks_under_any_of_its_namings(bart, pre
 
 
 def test_a_missing_tensor_is_named(bart):
-    rewrite(bart, lambda tensors: {name: value for name, value in tensors.items() if "decoder.layers.0.fc1" not in name})
+    rewrite(
+        bart, lambda tensors: {name: value for name, value in tensors.items() if "decoder.layers.0.fc1" not in name}
+    )
     with pytest.raises(UserError, match=r"lacks the tensor decoder\.layers\.0\.fc1"):
         Pretrained.open(str(bart)).params(tiny.spec().config)
 

@@ -40,7 +40,9 @@ def test_evaluate_writes_what_the_runs_own_test_wrote_and_the_losses(ceg, world,
 
 def test_evaluate_gives_the_known_scores_of_grfs_endings(ceg, shared, tmp_path):
     stories = shared / "data" / "rocstories"
-    _, table, _ = ceg("evaluate", f"--predictions={stories / 'grf_test_endings.txt'}", f"--data={stories}", f"--output={tmp_path}")
+    _, table, _ = ceg(
+        "evaluate", f"--predictions={stories / 'grf_test_endings.txt'}", f"--data={stories}", f"--output={tmp_path}"
+    )
     known = "4081 26.0785 10.9456 5.9768 3.5992 9.0135 37.7907 62.2085 76.9441"
     assert [line.split()[-1] for line in table.splitlines()[2:]] == known.split()
 
@@ -82,7 +84,9 @@ def test_cloze_picks_the_ending_that_the_model_learnt(ceg, trained, tmp_path):
     header = [*(f"InputSentence{n}" for n in (1, 2, 3, 4)), "RandomFifthSentenceQuiz1", "RandomFifthSentenceQuiz2"]
     endings = [(learnt, "Night burned.", 1), ("Gum fell.", learnt, 2), ("Zq.", learnt, 2), (learnt, "It found.", 2)]
     with (tmp_path / "cloze.csv").open("w") as file:
-        csv.writer(file).writerows([[*header, "AnswerRightEnding"], *([*context, context[-1], *row] for row in endings)])
+        csv.writer(file).writerows(
+            [[*header, "AnswerRightEnding"], *([*context, context[-1], *row] for row in endings)]
+        )
     flags = [f"--model={trained / 'model'}", f"--data={tmp_path / 'cloze.csv'}", "--format=csv", CAP]
     status, table, _ = ceg("cloze", *flags)
     assert status == 0 and [row["Accuracy"] for row in csv.DictReader(table.splitlines())] == ["75.0", "75.0"]
@@ -103,7 +107,9 @@ def test_score_events_gives_sacrebleu_for_each_dimension(ceg, trained, tmp_path,
     story = [*tiny.STORIES[1].context, tiny.STORIES[1].ending]
     asked = [(0, 1, "a long walk home"), (1, 2, "cold and tired"), (2, 1, "sleep")]
     with (tmp_path / "key.csv").open("w") as file:
-        table = csv.DictWriter(file, ["story", "selected_sentence", *(f"{n}_specificNL" for n in range(1, 11))], "escaped")
+        table = csv.DictWriter(
+            file, ["story", "selected_sentence", *(f"{n}_specificNL" for n in range(1, 11))], "escaped"
+        )
         table.writeheader()
         for sentence, dimension, event in asked:
             cell = {f"{dimension}_specificNL": f"{event} >Causes> it****other >Causes> it"}

@@ -115,7 +115,9 @@ def test_running_out_of_memory_names_the_keys_to_change(ceg, world, tmp_path, mo
         ),
     ],
 )
-def test_a_mistake_gets_one_message_before_any_weights_load(ceg, world, tmp_path, monkeypatch, changes, content, message):
+def test_a_mistake_gets_one_message_before_any_weights_load(
+    ceg, world, tmp_path, monkeypatch, changes, content, message
+):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("ceg_jax.model.pretrained.read_tensors", None)
     if content is not None:

@@ -42,7 +42,10 @@ def test_our_search_returns_the_tokens_of_transformers(teacher, beams, length_pe
     examples = texts.examples_of([texts.for_generation(story, spec) for story in STORIES], spec)
     stories = Members.of_stories(np.array([[0, 1]]))
     members = stories.expand(np.array([0, 6]), examples.event_counts)
-    contexts, strategy = inputs.pack_contexts(stories, examples.contexts, 1, 2), Strategy(10, beams, length_penalty, ngram)
+    contexts, strategy = (
+        inputs.pack_contexts(stories, examples.contexts, 1, 2),
+        Strategy(10, beams, length_penalty, ngram),
+    )
     assert len(set(examples.prompt_lengths)) > 1
 
     @jax.jit
@@ -74,7 +77,9 @@ def test_plain_bart_keeps_its_own_output_matrix_in_transformers(ceg, tmp_path):
     params = tiny.params(spec.config)
     save_model(tmp_path / "ours", spec, params)
     assert ceg("export", f"--model={tmp_path / 'ours'}", f"--output={tmp_path / 'theirs'}")[0] == 0
-    bart, report = transformers.BartForConditionalGeneration.from_pretrained(tmp_path / "theirs", output_loading_info=True)
+    bart, report = transformers.BartForConditionalGeneration.from_pretrained(
+        tmp_path / "theirs", output_loading_info=True
+    )
     assert not any(report.values())
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "theirs")
     context = tokenizer("</s>".join([*story.context, ""]), add_special_tokens=False, return_tensors="pt").input_ids

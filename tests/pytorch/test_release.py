@@ -53,7 +53,10 @@ def test_the_releases_greedy_outputs_are_reproduced_string_for_string(reference,
 
 def test_import_then_export_gives_the_releases_keys_and_every_used_tensor(ceg, reference, imported, tmp_path):
     assert ceg("export", f"--model={imported / 'states'}", f"--output={tmp_path / 'out.ckpt'}")[0] == 0
-    ours, (theirs, _) = torch.load(tmp_path / "out.ckpt", weights_only=True), read_checkpoint(reference / "authors.ckpt")
+    ours, (theirs, _) = (
+        torch.load(tmp_path / "out.ckpt", weights_only=True),
+        read_checkpoint(reference / "authors.ckpt"),
+    )
     assert {name: tuple(t.shape) for name, t in ours["state_dict"].items()} == {n: t.shape for n, t in theirs.items()}
     for name in (name for name in theirs if "second_encoder_attn" not in name):
         assert ours["state_dict"][name].numpy().tobytes() == theirs[name].tobytes()
@@ -72,7 +75,9 @@ def round_trip(ceg, world, tmp_path):
         change(stored)
         torch.save(stored, file)
         file.write_bytes(rewrite(file.read_bytes()))
-        return ceg("import", f"--checkpoint={file}", f"--pretrained={world.root / 'bart'}", f"--output={tmp_path / 'back'}")
+        return ceg(
+            "import", f"--checkpoint={file}", f"--pretrained={world.root / 'bart'}", f"--output={tmp_path / 'back'}"
+        )
 
     return run
 
@@ -110,7 +115,10 @@ def test_pickled_code_is_not_run(round_trip, tmp_path):
     [
         ({"change": lambda s: s["state_dict"].pop(FC1)}, f"lacks tensor {FC1}."),
         ({"change": lambda s: s["state_dict"].update(gate=torch.ones(1))}, "has the extra tensor gate."),
-        ({"change": lambda s: s["state_dict"].update({FC1: torch.ones(2, 2)})}, f"{FC1} has shape (2, 2), not (64, 32)"),
+        (
+            {"change": lambda s: s["state_dict"].update({FC1: torch.ones(2, 2)})},
+            f"{FC1} has shape (2, 2), not (64, 32)",
+        ),
         ({"change": lambda s: s["state_dict"]["bart_model.final_logits_bias"].add_(1)}, "logits_bias is not zero"),
         ({"change": lambda s: s["state_dict"].update({"bart_model.lm_head.weight": torch.ones(512, 32)})}, "differs"),
         ({"change": lambda s: s["hyper_parameters"].update(one_crossattention=False)}, "--one_crossattention"),
@@ -134,7 +142,9 @@ def test_a_missing_torch_says_how_to_install_it(ceg, tmp_path, monkeypatch):
     assert status == 2 and "needs PyTorch" in log and "pip install" in log
 
 
-@pytest.mark.parametrize(("teacher", "output", "message"), [(True, "a.ckpt", "no teacher"), (False, "a", "two decoders")])
+@pytest.mark.parametrize(
+    ("teacher", "output", "message"), [(True, "a.ckpt", "no teacher"), (False, "a", "two decoders")]
+)
 def test_a_model_is_not_exported_to_a_format_that_cannot_hold_it(ceg, tmp_path, teacher, output, message):
     spec = tiny.spec(teacher=teacher)
     save_model(tmp_path / "model", spec, tiny.params(spec.config))

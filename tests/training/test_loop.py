@@ -81,7 +81,9 @@ def test_a_loss_that_is_not_finite_stops_the_run_before_a_checkpoint_holds_it(jo
     assert checkpoints(job) == ["2"]
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: data[:-900] + bytes(9) + data[-891:]])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[: len(data) // 2], lambda data: data[:-900] + bytes(9) + data[-891:]]
+)
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(job, damage, monkeypatch):
     expected, warnings = loop.train(job), []
     for file in (job.folder / "checkpoints" / "8").glob("**/d/*"):

@@ -91,7 +91,9 @@ def test_the_step_and_the_search_lower_for_accelerators(platform, backend, monke
     prompts = inputs.pack_prompts(members, examples.events, np.full(6, 9), np.zeros((6, 2)), (1, 24))
 
     def search(params):
-        context = programs.encode_context(params, inputs.pack_contexts(stories, examples.contexts, 1, 1), config=spec.config)
+        context = programs.encode_context(
+            params, inputs.pack_contexts(stories, examples.contexts, 1, 1), config=spec.config
+        )
         return [
             programs.write_events(params, context, prompts, config=spec.config, strategy=strategy, release=False)[1]
             for strategy in (Strategy(9, beams=4, no_repeat_ngram=2), Strategy(9, top_p=0.9))

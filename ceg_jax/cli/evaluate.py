@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ceg_jax.cli.data_flags import Selection, add_data_flags, select_stories
-from ceg_jax.cli.model_flags import add_cluster_flags, add_decoding_flags, decode_options, open_model
+from ceg_jax.cli.model_flags import add_cluster_flags, add_decoding_flags, decode_options, open_model, other_way
 from ceg_jax.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output", metavar="DIR", help="for metrics.json and predictions.jsonl (a new folder in runs/)"
     )
+    parser.add_argument(
+        "--also",
+        action="append",
+        default=[],
+        metavar="beams=4,length_penalty=2",
+        help="also write the endings this way, from the same events, into a subfolder; may be repeated",
+    )
     add_decoding_flags(parser)
     add_cluster_flags(parser)
 
@@ -29,13 +36,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ceg_jax.evaluation.results import describe
 
-    metrics, output = _score_model(args) if args.model else _score_predictions(args)
-    if log.isEnabledFor(logging.INFO):  # on the lead host
-        print(describe(metrics))
-        log.info("The scores and the endings are in %s.", output)
+    if args.also and not args.model:
+        raise UserError("--also needs --model.")
+    for output, metrics in (_score_model(args) if args.model else _score_predictions(args)).items():
+        if log.isEnabledFor(logging.INFO):  # on the lead host
+            print(describe(metrics), flush=True)
+            log.info("These scores and their endings are in %s.", output)
 
 
-def _score_predictions(args: argparse.Namespace) -> tuple[dict[str, Any], Path]:
+def _score_predictions(args: argparse.Namespace) -> dict[Path, dict[str, Any]]:
     from ceg_jax.data.endings import prediction_line, read_predictions
     from ceg_jax.evaluation.results import METRICS, PREDICTIONS, scores_of
     from ceg_jax.files import replacing_file, write_json
@@ -50,17 +59,18 @@ def _score_predictions(args: argparse.Namespace) -> tuple[dict[str, Any], Path]:
     with replacing_file(output / PREDICTIONS) as file:
         file.writelines(prediction_line(prediction) + "\n" for prediction in predictions)
     write_json(output / METRICS, metrics)
-    return metrics, output
+    return {output: metrics}
 
 
-def _score_model(args: argparse.Namespace) -> tuple[dict[str, Any], Path]:
+def _score_model(args: argparse.Namespace) -> dict[Path, dict[str, Any]]:
     options = decode_options(args)
+    ways = {"": options} | dict(other_way(options, text) for text in args.also)
     spec = open_model(args)
 
     from ceg_jax import sharding
     from ceg_jax.evaluation.results import METRICS, PREDICTIONS
     from ceg_jax.model.saved import load_params
-    from ceg_jax.pipeline.testing import check_testable, score_model
+    from ceg_jax.pipeline.testing import check_testable, score_ways
     from ceg_jax.pipeline.texts import stories_fingerprint
 
     selection = select_stories(args)
@@ -78,13 +88,15 @@ def _score_model(args: argparse.Namespace) -> tuple[dict[str, Any], Path]:
     output = Path(sharding.on_lead(lambda: str(_output_folder(args))))
     draft = output / ".draft"
     sharding.on_lead(lambda: shutil.rmtree(draft, ignore_errors=True))
-    metrics = score_model(spec, params, selection.stories, options, settings, draft)
+    found = score_ways(spec, params, selection.stories, {draft / way: ways[way] for way in ways}, settings)
     if sharding.is_lead():
-        (output / METRICS).unlink(missing_ok=True)
-        for name in (PREDICTIONS, METRICS):
-            (draft / name).replace(output / name)
-        draft.rmdir()
-    return metrics, output
+        for way in ways:
+            (output / way).mkdir(exist_ok=True)
+            (output / way / METRICS).unlink(missing_ok=True)
+            for name in (PREDICTIONS, METRICS):
+                (draft / way / name).replace(output / way / name)
+        shutil.rmtree(draft)
+    return {output / way: metrics for way, metrics in zip(ways, found, strict=True)}
 
 
 def _data_settings(args: argparse.Namespace, selection: Selection) -> dict[str, Any]:

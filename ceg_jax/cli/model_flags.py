@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.errors import UserError
@@ -37,6 +37,17 @@ def add_decoding_flags(parser: argparse.ArgumentParser, *, events_only: bool = F
 def decode_options(args: argparse.Namespace) -> DecodeOptions:
     names = [option.name for option in dataclasses.fields(DecodeOptions)]
     return DecodeOptions(**{name: getattr(args, name) for name in names if name in args})
+
+
+def other_way(options: DecodeOptions, changes: str) -> tuple[str, DecodeOptions]:
+    """Applies "beams=4,length_penalty=2" to the settings. Also returns a folder's name for the result."""
+    kinds: dict[str, Any] = {o.name: o.type for o in dataclasses.fields(options) if o.name not in EVENT_OPTIONS}
+    try:
+        pairs = [(name.strip(), value) for name, value in (change.split("=") for change in changes.split(","))]
+        values = {name: kinds[name](value) for name, value in pairs}
+    except (KeyError, ValueError):
+        raise UserError(f"--also={changes}: give NAME=NUMBER, with commas between, of {', '.join(kinds)}.") from None
+    return "-".join(f"{name}_{value}" for name, value in values.items()), dataclasses.replace(options, **values)
 
 
 def open_model(args: argparse.Namespace) -> "ModelSpec":

@@ -14,6 +14,7 @@ from ceg_jax.data.shapes import Demand, Shape, choose_shapes, row_length_for
 
 # More stories in a pack even out its size, but each one's attention also scores the others' tokens, to mask them.
 MAX_STORIES_PER_PACK = 4
+STORIES_PACKED_ON_TRIAL = 8192  # to choose a run's shapes
 
 
 @struct.dataclass
@@ -66,7 +67,6 @@ class Packer:
             context_tokens=examples.contexts.lengths(),
             ending_tokens=examples.endings.lengths(),
             longest_event=longest,
-            events=examples.event_counts,
         )
         # A last entry of zero, so that NOTHING indexes an empty story.
         self.sizes = Demand(*(np.append(size, 0) for size in sizes))
@@ -89,14 +89,10 @@ class Packer:
         tables = self.deal(stories[None])
         demand = Demand(*(size[0] for size in self.demand(tables)))
         members = Members.of_stories(tables[0])
-        events = members.expand(self._firsts, self.examples.event_counts)
-        lengths = self.examples.events.lengths(events.indices)
-        text_lengths = lengths - self.examples.prompt_lengths[events.indices]
 
         @functools.cache
         def place(row_length: int) -> tuple[Shape, Placement, Placement | None]:
-            whole = Placement.in_rows(events, lengths, row_length)
-            texts = Placement.in_rows(events, text_lengths, row_length) if self.with_text else None
+            whole, texts = self._place(members, row_length)
             sizes = (
                 int(round_up(size, 16)) for size in (demand.event_labels, demand.context_tokens, demand.ending_tokens)
             )
@@ -107,6 +103,18 @@ class Packer:
             if shape.row_length >= demand.longest_event and shape.holds(place(shape.row_length)[0]):
                 return self._fill(members, shape, *place(shape.row_length)[1:])
         return self._fill(members, *place(row_length_for(int(demand.longest_event))))
+
+    def rows(self, table: np.ndarray, row_length: int) -> tuple[int, int]:
+        """The rows that a step's events need, and their texts."""
+        whole, texts = self._place(Members.of_stories(table), row_length)
+        return whole.rows, texts.rows if texts else 0
+
+    def _place(self, stories: Members, row_length: int) -> tuple[Placement, Placement | None]:
+        events = stories.expand(self._firsts, self.examples.event_counts)
+        lengths = self.examples.events.lengths(events.indices)
+        text_lengths = lengths - self.examples.prompt_lengths[events.indices]
+        whole = Placement.in_rows(events, lengths, row_length)
+        return whole, Placement.in_rows(events, text_lengths, row_length) if self.with_text else None
 
     def _fill(self, members: Members, shape: Shape, events: Placement, texts: Placement | None) -> Batch:
         examples, packs = self.examples, self.division.packs
@@ -143,9 +151,11 @@ class Batches:
         self.steps = min(epochs * self.steps_per_epoch, max_steps or epochs * self.steps_per_epoch)
         self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)
         epochs = math.ceil(self.steps / self.steps_per_epoch)
-        demands = [packer.demand(packer.deal(self._shuffle(epoch))) for epoch in range(epochs)]
-        demand = Demand(*np.concatenate(demands, axis=1)[:, : self.steps])
-        self.shapes = tuple(choose_shapes(demand, packer.with_text))
+        tables = np.concatenate([packer.deal(self._shuffle(epoch)) for epoch in range(epochs)])[: self.steps]
+        trials = max(STORIES_PACKED_ON_TRIAL // batch_size, 64)
+        self.shapes = tuple(
+            choose_shapes(packer.demand(tables), lambda step, length: packer.rows(tables[step], length), trials)
+        )
 
     def stories(self, step: int) -> np.ndarray:
         epoch, index = divmod(step - 1, self.steps_per_epoch)

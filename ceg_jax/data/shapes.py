@@ -1,6 +1,7 @@
 """Choosing the few array shapes that a run compiles for, from the lengths in its data."""
 
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,6 @@ import numpy as np
 from ceg_jax.data.packing import round_up
 
 MIN_ROW_LENGTH = 96
-EXPECTED_FILL = 0.985  # of a row; a step that packs worse moves up a shape
 USUAL = 0.995  # steps beyond this quantile, on any axis, are outliers
 STEPS_PER_SHAPE = 32  # a shape must earn its compilation
 MAX_USUAL_SHAPES = 3
@@ -22,7 +22,6 @@ class Demand(NamedTuple):
     context_tokens: np.ndarray
     ending_tokens: np.ndarray
     longest_event: np.ndarray
-    events: np.ndarray
 
 
 class Shape(NamedTuple):
@@ -39,45 +38,40 @@ class Shape(NamedTuple):
         return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
 
 
-def choose_shapes(demand: Demand, with_text: bool) -> list[Shape]:
-    """Up to three shapes for the usual steps, smallest first, then one that holds every outlier."""
-    row_length = row_length_for(np.quantile(demand.longest_event, USUAL, method="higher"))
-    needs = _needs(demand, row_length, EXPECTED_FILL, with_text)
-    usual = needs[(needs <= np.quantile(needs, USUAL, axis=0, method="higher")).all(axis=1)]
-    count = min(MAX_USUAL_SHAPES, len(needs) // STEPS_PER_SHAPE)
+def choose_shapes(demand: Demand, rows_of: Callable[[int, int], tuple[int, int]], trials: int) -> list[Shape]:
+    """Up to three shapes for the usual steps, smallest first, then one for the outliers.
+
+    Only packing a step tells its rows: `rows_of(step, row_length)` gives those of its events and of their texts. That
+    is tried on the first `trials` steps, which are a fair sample, and on as many of the largest.
+    """
+    other_axes = np.stack(
+        [round_up(demand.event_labels, 32), round_up(demand.context_tokens, 16), round_up(demand.ending_tokens, 16)], 1
+    )
+
+    def needs(steps: np.ndarray, row_length: int) -> np.ndarray:
+        """[steps, Shape's axes]"""
+        rows = np.array([rows_of(step, row_length) for step in steps])
+        return np.column_stack([rows[:, 0], other_axes[steps], rows[:, 1], np.full(len(steps), row_length)])
 
     shapes = []
-    if count:
-        cost = usual[:, 0] if usual[:, 0].any() else usual[:, 2]
-        for ceiling in _cheapest_ceilings(cost, count):
+    if count := min(MAX_USUAL_SHAPES, len(other_axes) // STEPS_PER_SHAPE):
+        row_length = row_length_for(np.quantile(demand.longest_event, USUAL, method="higher"))
+        sample = needs(np.flatnonzero(demand.longest_event <= row_length)[:trials], row_length)
+        cost = sample[:, 0] if sample[:, 0].any() else sample[:, 2]
+        for ceiling in _cheapest_ceilings(cost[cost <= np.quantile(cost, USUAL, method="higher")], count):
             # The other axes are cheap, so they are given room for nearly every step of this size.
-            size = np.quantile(usual[cost <= ceiling], 0.99, axis=0, method="higher")
-            size[0] = usual[cost <= ceiling, 0].max()
+            size = np.quantile(sample[cost <= ceiling], 0.99, axis=0, method="higher")
+            size[0] = sample[cost <= ceiling, 0].max()
             shapes.append(Shape(*size.tolist()))
 
-    longest_row = max(row_length, row_length_for(demand.longest_event.max()))
-    largest = _needs(demand, longest_row, EXPECTED_FILL - 0.02, with_text).max(axis=0)
-    return list(dict.fromkeys([*shapes, Shape(*largest.tolist())]))
+    largest = np.union1d(*(np.argsort(-size)[:trials] for size in (demand.event_tokens, demand.event_labels)))
+    size = needs(largest, row_length_for(demand.longest_event.max())).max(axis=0)
+    size[1:4] = other_axes.max(axis=0)
+    return list(dict.fromkeys([*shapes, Shape(*size.tolist())]))
 
 
 def row_length_for(longest: int) -> int:
     return int(round_up(max(MIN_ROW_LENGTH, longest), 32))
-
-
-def _needs(demand: Demand, row_length: int, fill: float, with_text: bool) -> np.ndarray:
-    """[steps, Shape's axes]"""
-    text_tokens = (demand.event_labels - demand.events // 2) * with_text
-    return np.stack(
-        [
-            np.ceil(demand.event_tokens / (row_length * fill)),
-            round_up(demand.event_labels, 32),
-            round_up(demand.context_tokens, 16),
-            round_up(demand.ending_tokens, 16),
-            np.ceil(text_tokens / (row_length * fill)),
-            np.maximum(row_length, round_up(demand.longest_event, 32)),
-        ],
-        axis=1,
-    ).astype(np.int64)
 
 
 def _cheapest_ceilings(costs: np.ndarray, count: int) -> tuple[int, ...]:

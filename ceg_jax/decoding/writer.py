@@ -88,9 +88,11 @@ class Writer:
         states = self._call(programs.repack_states, reading.event_states, slots)
         return self._call(programs.remember_states, reading.context, states, config=self._config)
 
-    def write_endings(self, reading: Reading, memory: States, lengths: np.ndarray | None = None) -> list[TokenLists]:
-        """Each story's ending, or its samples."""
-        options, count = self._options, len(reading.examples)
+    def write_endings(
+        self, reading: Reading, memory: States, lengths: np.ndarray | None = None, options: DecodeOptions | None = None
+    ) -> list[TokenLists]:
+        """Each story's ending, or its samples. `options` writes them another way, from the same events."""
+        options, count = options or self._options, len(reading.examples)
         copies = max(options.samples, 1)
         members = reading.stories.expand(np.arange(count) * copies, np.full(count, copies))
         # Seeded by the story itself, so that its samples do not depend on its place in the data or on the devices.

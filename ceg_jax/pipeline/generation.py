@@ -50,8 +50,19 @@ class Generator:
         self._writer = Writer(spec.config, params, options, mesh, self._per_host)
 
     def predictions(self, stories: Sequence[Story], title: str = "decoding") -> Iterator[Prediction]:
-        results = self._each(stories, lambda batch: self._write(*self._read(batch)), title)
-        return itertools.starmap(self._prediction, zip(stories, results, strict=True))
+        return (only for [only] in self.in_several_ways(stories, [self._options], title))
+
+    def in_several_ways(
+        self, stories: Sequence[Story], ways: Sequence[DecodeOptions], title: str = "decoding"
+    ) -> Iterator[list[Prediction]]:
+        """Each story's ending under each of the settings. The events, which are most of the work, are written once."""
+
+        def work(batch: Sequence[Story]) -> list[Any]:
+            reading, memory = self._read(batch)
+            return list(zip(*(self._write(reading, memory, options) for options in ways), strict=True))
+
+        for story, results in zip(stories, self._each(stories, work, title), strict=True):
+            yield [self._prediction(story, written) for written in results]
 
     def explained(self, stories: Sequence[Story]) -> Iterator[tuple[Prediction, list[float]]]:
         """With each prediction, how far its ending's log-probability falls when each event in turn is hidden."""
@@ -59,7 +70,7 @@ class Generator:
         def work(batch: Sequence[Story]) -> list[Any]:
             reading, memory = self._read(batch)
             results = []
-            for story, written in enumerate(self._write(reading, memory)):
+            for story, written in enumerate(self._write(reading, memory, self._options)):
                 ending = [EOS, BOS, *self._spec.tokenizer.encode([written[0]])[0], EOS]
                 hidden = [NOTHING, *range(len(written[1]))]
                 endings = Ragged.of([ending] * len(hidden))
@@ -94,16 +105,15 @@ class Generator:
 
         return self._each(items, work, "scoring")
 
-    def _write(self, reading: Reading, memory: States) -> list[Written]:
-        endings = [self._spec.tokenizer.decode(tokens) for tokens in self._writer.write_endings(reading, memory)]
+    def _write(self, reading: Reading, memory: States, options: DecodeOptions) -> list[Written]:
+        endings = list(map(self._spec.tokenizer.decode, self._writer.write_endings(reading, memory, options=options)))
         chosen = [samples[minimum_bayes_risk(samples) if len(samples) > 1 else 0] for samples in endings]
-        return list(zip(chosen, self._events(reading), endings, strict=True))
+        return list(zip(chosen, self._events(reading), endings if options.samples else [[]] * len(chosen), strict=True))
 
     def _prediction(self, story: Story, written: Written) -> Prediction:
         ending, events, samples = written
         names = tuple(relation.name for relation in self._spec.relations)
-        sampled = tuple(samples) if self._options.samples else ()
-        return Prediction(story.context, story.ending, ending, names, tuple(events), sampled)
+        return Prediction(story.context, story.ending, ending, names, tuple(events), tuple(samples))
 
     def _read(self, stories: Sequence[Story]) -> tuple[Reading, States]:
         examples = texts.examples_of((texts.for_generation(story, self._spec) for story in stories), self._spec)

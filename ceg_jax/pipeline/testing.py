@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from ceg_jax.data.endings import prediction_line
 from ceg_jax.data.records import Story
 from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.evaluation.results import METRICS, PREDICTIONS, scores_of
-from ceg_jax.files import write_json
+from ceg_jax.files import replacing_file, write_json
 from ceg_jax.model.ceg import Params, losses
 from ceg_jax.model.saved import ModelSpec
 from ceg_jax.pipeline import texts
@@ -62,17 +63,45 @@ def score_model(
 ) -> dict[str, Any]:
     """Writes both files into `output`, after any predictions that are there already. Returns the metrics."""
     generator = Generator(spec, params, decode, len(stories))
-    path = output / PREDICTIONS
     write_lines(
-        path, generator.batch_size, lambda done: map(prediction_line, generator.predictions(stories[done:], "test"))
+        output / PREDICTIONS,
+        generator.batch_size,
+        lambda done: map(prediction_line, generator.predictions(stories[done:], "test")),
     )
+    return _write_metrics(spec, params, stories, {output: decode}, settings)[0]
+
+
+def score_ways(
+    spec: ModelSpec,
+    params: Params,
+    stories: Sequence[Story],
+    ways: Mapping[Path, DecodeOptions],
+    settings: dict[str, Any],
+) -> list[dict[str, Any]]:
+    """Writes both files afresh into each folder, with that folder's way of decoding the endings."""
+    options = list(ways.values())
+    with ExitStack() as stack:
+        files = [stack.enter_context(replacing_file(folder / PREDICTIONS)) for folder in ways if sharding.is_lead()]
+        for predictions in Generator(spec, params, options[0], len(stories)).in_several_ways(stories, options):
+            for file, prediction in zip(files, predictions, strict=False):
+                file.write(prediction_line(prediction) + "\n")
+    return _write_metrics(spec, params, stories, ways, settings)
+
+
+def _write_metrics(
+    spec: ModelSpec,
+    params: Params,
+    stories: Sequence[Story],
+    ways: Mapping[Path, DecodeOptions],
+    settings: dict[str, Any],
+) -> list[dict[str, Any]]:
     parity = labelled_losses(spec, params, stories) if stories[0].events is not None else {}
 
-    def score() -> dict[str, Any]:
-        with path.open(encoding="utf-8", newline="\n") as lines:
+    def score(folder: Path) -> dict[str, Any]:
+        with (folder / PREDICTIONS).open(encoding="utf-8", newline="\n") as lines:
             scores = scores_of((json.loads(line)["ending"] for line in lines), stories)
-        metrics = scores | parity | {"settings": settings | {"decode": dataclasses.asdict(decode)}}
-        write_json(output / METRICS, metrics)
+        metrics = scores | parity | {"settings": settings | {"decode": dataclasses.asdict(ways[folder])}}
+        write_json(folder / METRICS, metrics)
         return metrics
 
-    return sharding.on_lead(score)
+    return sharding.on_lead(lambda: list(map(score, ways)))

@@ -33,7 +33,7 @@ _EMBEDDING = "bart_model.model.shared.weight"
 _PARTS = _STACKS | {"embedding": _EMBEDDING, "generation_output": "bart_model.second_lm_head.weight"}
 _TIED = ("bart_model.lm_head.weight", *(f"{stack}.embed_tokens.weight" for stack in _STACKS.values()))
 _BIASES = ("bart_model.final_logits_bias", "bart_model.second_final_logits_bias")
-_CROSS_ATTENTION = re.compile(r"(second_decoder\.layers\.\d+\.)(encoder_attn)")
+_CROSS_ATTENTION = re.compile(r"(decoder\.layers\.\d+\.)(encoder_attn)")
 
 
 def import_checkpoint(path: Path, pretrained: Pretrained, memory: str | None) -> tuple[ModelSpec, Params]:

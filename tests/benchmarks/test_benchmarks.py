@@ -75,5 +75,5 @@ def test_scaling_appends_to_its_table_and_the_plot_draws_it(tmp_path):
 
 
 def test_the_benchmarks_need_neither_spacy_nor_datasets():
-    code = "import sys, benchmarks.ours, benchmarks.speed, benchmarks.scaling; print({'spacy', 'datasets'} & {*sys.modules})"
+    code = "import sys; from benchmarks import ours, speed, scaling; print({'spacy', 'datasets'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"

@@ -65,6 +65,11 @@ def params(config, scale=0.3):
     )
 
 
+def write_bart(folder, **sizes):
+    teacher = spec(teacher=True, **sizes)
+    export_bart(teacher, params(teacher.config, scale=0.05), folder)
+
+
 def batch(model, stories=STORIES, division=None, shapes=()):
     examples = texts.examples_of(texts.for_training(stories, model), model)
     packer = Packer(examples, division or Division.of(len(stories)), with_text=model.config.reads_text)
@@ -88,9 +93,8 @@ class World:
     root: Path
 
     @classmethod
-    def create(cls, root):
-        teacher = spec(teacher=True)
-        export_bart(teacher, params(teacher.config, scale=0.05), root / "bart")
+    def create(cls, root, **sizes):
+        write_bart(root / "bart", **sizes)
         write_lines(root / "relations.jsonl", map(dataclasses.asdict, RELATIONS))
         for split in ("train", "dev", "test"):
             plain = [{"story": story.context, "target": story.ending} for story in STORIES]

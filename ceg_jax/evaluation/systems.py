@@ -10,7 +10,8 @@ from ceg_jax.data.json_lines import is_json_lines
 from ceg_jax.data.records import Prediction, Story
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.tables import printable
-from ceg_jax.files import read_json
+from ceg_jax.files import read_json, read_versioned_json
+from ceg_jax.run_folder import FORMAT_VERSION
 
 COPY_NAME = "copy of last sentence"
 
@@ -54,6 +55,8 @@ def locate(arguments: Sequence[str]) -> list[Location]:
     unnamed = {_telling_parts(path) for name, path in given if not name}
     taken, locations = set(chosen), []
     for name, path in given:
+        if Location(name, path).is_run:
+            read_versioned_json(path / "config.json", FORMAT_VERSION)
         if not name:
             name = stem = _shortest_name(_telling_parts(path), unnamed)
             number = 1

@@ -6,6 +6,7 @@ import pytest
 
 from ceg_jax.pipeline.config import SHIPPED, load_settings, parse_overrides
 from ceg_jax.pipeline.plan import make_plan
+from ceg_jax.pipeline.texts import for_labelling
 from ceg_jax.run_folder import RunFolder
 from tests import tiny
 
@@ -71,10 +72,7 @@ def test_the_teacher_trains_on_a_story_with_200_statements(ceg, world, tmp_path)
 
 
 def test_a_run_on_the_sample_says_so_at_its_start_and_beside_its_scores(ceg, tmp_path):
-    from ceg_jax.pytorch.bart_folder import export_bart
-
-    spec = tiny.spec(teacher=True, max_position_embeddings=256)
-    export_bart(spec, tiny.params(spec.config), tmp_path / "bart")
+    tiny.write_bart(tmp_path / "bart", max_position_embeddings=512)
     settings = [f"--config.model.pretrained={tmp_path / 'bart'}", "--config.model.memory=none"]
     status, table, log = ceg("train", "--config=quickstart", f"--workdir={tmp_path / 'run'}", *settings)
     assert status == 0
@@ -82,8 +80,6 @@ def test_a_run_on_the_sample_says_so_at_its_start_and_beside_its_scores(ceg, tmp
 
 
 def test_a_blind_teacher_never_reads_an_ending(world):
-    from ceg_jax.pipeline.texts import for_labelling
-
     plan = make_plan(load_settings("ablation:blind_teacher", parse_overrides(world.settings())))
     assert {row.story for row in plan.knowledge} == {story.context for story in tiny.STORIES}
     assert for_labelling(tiny.STORIES[0], plan.teacher).context == tiny.STORIES[0].context

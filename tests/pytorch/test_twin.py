@@ -76,10 +76,7 @@ def test_the_command_passes_a_saved_teacher(ceg, tmp_path):
 
 
 def test_the_command_exits_1_on_a_miss_and_checks_the_release_without_torch(ceg, tmp_path, monkeypatch):
-    from ceg_jax.pytorch.bart_folder import export_bart
-
-    spec = tiny.spec(teacher=True, max_position_embeddings=256)
-    export_bart(spec, weights(spec), tmp_path / "not-bart-base")
+    tiny.write_bart(tmp_path / "not-bart-base", max_position_embeddings=512)
     monkeypatch.setattr("ceg_jax.pytorch.find_spec", lambda _: None)
     monkeypatch.setattr("ceg_jax.cli.parity.MEMORIES", ["none"])
     status, table, log = ceg("parity", f"--pretrained={tmp_path / 'not-bart-base'}")

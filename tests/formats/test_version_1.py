@@ -1,0 +1,52 @@
+"""What format version 1 stored still opens. The files in v1/ are a record: never write them again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import pytest
+
+from ceg_jax import Story, load_model
+from tests.tiny import read_lines
+
+V1 = Path(__file__).parent / "v1"
+TRAIN = ["train", "--config=settings.py", "--workdir=run"]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(V1, tmp_path / "v1"))
+    return Path("run")
+
+
+def test_the_saved_model_gives_the_loss_that_it_gave(run):
+    model = load_model(run / "model")
+    stories = [
+        Story(tuple(s["story"]), s["target"], tuple(s["origin_sentence"]))
+        for s in read_lines(run / "labelled/test.txt")
+    ]
+    recorded = json.loads(Path("evaluation/metrics.json").read_text())
+    losses = jax.jit(model.loss)(model.params, model.batch(stories))
+    assert float(losses.total) == pytest.approx(recorded["event_loss"] + recorded["ending_loss"], abs=1e-4)
+    assert [relation.name for relation in load_model(run / "teacher/model").relations] == ["wants", "feels", "needs"]
+
+
+def test_the_finished_run_opens_and_compares(ceg, run):
+    assert "is finished already" in ceg(*TRAIN)[2]
+    assert ceg("compare", run, "evaluation")[0] == 0
+
+
+def test_the_run_continues_from_its_checkpoint(ceg, run):
+    for part in ("model", "test"):
+        shutil.rmtree(run / part)
+    assert "Continuing the joint model from step 4" in ceg(*TRAIN)[2]
+    before, now = (load_model(folder / "model").params["embedding"] for folder in (V1 / "run", run))
+    assert (before == now).all()
+
+
+def test_a_run_of_a_newer_format_is_refused(ceg, run):
+    (run / "config.json").write_text('{"format_version": 2}')
+    for command in (TRAIN, ["compare", run]):
+        status, _, log = ceg(*command)
+        assert status == 2 and "format version 2" in log

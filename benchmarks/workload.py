@@ -52,7 +52,8 @@ def synthetic(stories: int, vocab_size: int) -> Examples:
     def words(length: tuple[float, float]) -> list[int]:
         return random.integers(4, vocab_size, max(2, round(random.normal(*length)))).tolist()
 
-    contexts, endings, events, prompt_lengths = [], [], [], []
+    contexts, endings, events = [], [], []
+    prompt_lengths: list[int] = []
     for _ in range(stories):
         pace = random.normal(*STORY_PACE)
         sentences = [words((pace, SENTENCE_SPREAD)) for _ in range(4)]

@@ -18,6 +18,6 @@ def configure() -> None:
 
 
 def _keep_compiled_programs() -> None:
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ceg-jax" / "compiled"
         jax.config.update("jax_compilation_cache_dir", str(cache))

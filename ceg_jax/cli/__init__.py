@@ -65,7 +65,8 @@ def _dispatch(argv: list[str]) -> int:
     # A command that takes --config.KEY=VALUE says so with a default for `overrides`.
     if command.get_default("overrides") is None:
         return module.run(command.parse_args(argv[1:])) or 0
-    args, args.overrides = command.parse_known_args(argv[1:])
+    args, overrides = command.parse_known_args(argv[1:])
+    args.overrides = overrides
     return module.run(args) or 0
 
 

@@ -17,8 +17,7 @@ MAX_STORIES_PER_PACK = 4
 STORIES_PACKED_ON_TRIAL = 8192  # to choose a run's shapes
 
 
-@struct.dataclass
-class Batch:
+class Batch(struct.PyTreeNode):
     context: Tokens
     events: Tokens | None = None
     event_labels: Labels | None = None

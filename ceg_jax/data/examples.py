@@ -148,7 +148,7 @@ def _check_lengths(examples: Examples, texts: Sequence[Text], max_positions: int
     ):
         lengths = sequences.lengths()
         for index in np.flatnonzero(lengths > max_positions):
-            origin = texts[np.searchsorted(firsts, index, side="right") - 1].origin
+            origin = texts[int(np.searchsorted(firsts, index, side="right")) - 1].origin
             raise UserError(
                 f"{origin}: {what} has {lengths[index]} tokens, and this BART has {max_positions} positions. "
                 "Shorten it or leave it out."

@@ -28,8 +28,7 @@ class Prompts:
     stories: Array  # [packs, items]
 
 
-@struct.dataclass
-class _Cache:
+class _Cache(struct.PyTreeNode):
     layers: list[KeyValues]  # each item's stem, then `beams` slots for each step
     stem_lengths: Array
     stories: Array

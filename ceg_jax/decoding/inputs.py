@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ceg_jax.data.packing import NOTHING, Members, Placement, Tokens, round_up
+from ceg_jax.data.packing import NOTHING, Array, Members, Placement, Tokens, round_up
 from ceg_jax.data.ragged import Ragged, spans
 from ceg_jax.data.tokens import EOS, PAD
 from ceg_jax.decoding.continuation import Prompts
@@ -86,7 +86,7 @@ def _place(members: Members, lengths: np.ndarray) -> Placement:
     return Placement.in_rows(members, lengths, round_up(int(lengths.max()), ROW_LENGTH))
 
 
-def _by_item(members: Members, values: np.ndarray, shape: tuple[int, int], padding: int) -> np.ndarray:
+def _by_item(members: Members, values: np.ndarray, shape: tuple[int, int], padding: int) -> Array:
     array = np.full((*shape, *values.shape[1:]), padding, values.dtype)
     array[members.packs, members.numbers] = values
     return array

@@ -1,6 +1,7 @@
 """The compiled calls of decoding. Between them the host repacks, since only then are the events' lengths known."""
 
 import functools
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +35,7 @@ class Candidates:
 
 def encode_context(params: Params, context: Tokens, *, config: ModelConfig) -> States:
     vectors = embed(params["embedding"], context.ids, config)
-    return Encoder(config).apply({"params": params["encoder"]}, States(vectors, context.layout))
+    return cast(States, Encoder(config).apply({"params": params["encoder"]}, States(vectors, context.layout)))
 
 
 def write_events(
@@ -52,7 +53,7 @@ def repack_states(_: Params, states: Array, slots: Tokens) -> States:
 
 
 def remember_states(params: Params, context: States, events: States, *, config: ModelConfig) -> States:
-    return CEG(config).apply({"params": params}, context, events, method=CEG.memory)
+    return cast(States, CEG(config).apply({"params": params}, context, events, method=CEG.memory))
 
 
 def remember_texts(params: Params, context: States, texts: Tokens, *, config: ModelConfig) -> States:

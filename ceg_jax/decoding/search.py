@@ -51,8 +51,7 @@ class Found:
     states: Array  # [P, N, T, ...], the step function's states at the steps that chose these tokens
 
 
-@struct.dataclass
-class _Beams:
+class _Beams(struct.PyTreeNode):
     items: Items
     origins: Array  # [P, N], the item's place before narrowing
     cache: Any

@@ -96,12 +96,8 @@ class Writer:
         copies = max(options.samples, 1)
         members = reading.stories.expand(np.arange(count) * copies, np.full(count, copies))
         # Seeded by the story itself, so that its samples do not depend on its place in the data or on the devices.
-        seeds = [
-            np.random.SeedSequence([options.seed, zlib.crc32(reading.examples.contexts[story])]).generate_state(
-                2 * copies
-            )
-            for story in range(count)
-        ]
+        digests = [zlib.crc32(reading.examples.contexts[story].tobytes()) for story in range(count)]
+        seeds = [np.random.SeedSequence([options.seed, digest]).generate_state(2 * copies) for digest in digests]
         limits = np.minimum(np.full(count, self._steps) if lengths is None else lengths, self._steps)
         prompts = inputs.pack_prompts(
             members,

@@ -1,7 +1,7 @@
 """CEG: one shared encoder, an inference decoder that writes events, and a generation decoder that writes the ending."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import flax.linen as nn
 import jax
@@ -64,7 +64,7 @@ class CEG(nn.Module):
 def losses(config: ModelConfig, params: Params, batch: Batch, dropout_key: Array | None = None) -> Losses:
     """Dropout is on when there is a key for it."""
     rngs = None if dropout_key is None else {"dropout": dropout_key}
-    return CEG(config).apply({"params": params}, batch, train=dropout_key is not None, rngs=rngs)
+    return cast(Losses, CEG(config).apply({"params": params}, batch, train=dropout_key is not None, rngs=rngs))
 
 
 def embed(table: Array, ids: Array, config: ModelConfig) -> Array:
@@ -75,9 +75,12 @@ def embed(table: Array, ids: Array, config: ModelConfig) -> Array:
 def random_params(config: ModelConfig, key: Array) -> Params:
     slot = jnp.zeros((1, 1, 1), jnp.int32)
     tokens, labels = Tokens(slot, Layout(slot, slot, slot)), Labels(slot[0], slot[0])
-    events = {"events": tokens, "event_labels": labels} if config.writes_events else {}
-    ending = {"ending": tokens, "ending_labels": labels} if config.writes_endings else {}
-    return CEG(config).init(key, Batch(tokens, **events, **ending))["params"]
+    batch = Batch(tokens)
+    if config.writes_events:
+        batch = batch.replace(events=tokens, event_labels=labels)
+    if config.writes_endings:
+        batch = batch.replace(ending=tokens, ending_labels=labels)
+    return CEG(config).init(key, batch)["params"]
 
 
 def param_shapes(config: ModelConfig) -> Params:

@@ -78,17 +78,14 @@ def compute(
     batch = packer.batch(np.arange(len(stories)))
     gradients, (found, logits) = jax.device_get(_gradients(spec.config, params, batch))
     table = packer.deal(np.arange(len(stories))[None])[0]
-    parts = zip(
-        ("event", "ending"),
-        (found.event, found.ending),
-        logits,
-        ((batch.events, batch.event_labels), (batch.ending, batch.ending_labels)),
-        strict=True,
-    )
-    present = [part for part in parts if part[1] is not None]
+    in_order = {}
+    if batch.events and batch.event_labels:
+        in_order["event"] = _in_story_order(logits[0], table, batch.events, batch.event_labels)
+    if batch.ending and batch.ending_labels:
+        in_order["ending"] = _in_story_order(logits[1], table, batch.ending, batch.ending_labels)
     return Computed(
-        losses={name: float(loss.mean) for name, loss, _, _ in present},
-        logits={name: _in_story_order(values, table, *labelled) for name, _, values, labelled in present},
+        losses={part: float(getattr(found, part).mean) for part in in_order},
+        logits=in_order,
         gradients=gradients,
         step_losses=training_losses(spec.config, params, [batch] * steps, learning_rate) if steps else (),
     )
@@ -138,7 +135,7 @@ def against_twin(ours: Computed, theirs: Computed, config: ModelConfig) -> Itera
 @functools.partial(jax.jit, static_argnums=0)
 def _gradients(config: ModelConfig, params: Params, batch: Batch) -> Any:
     def loss(params: Params) -> tuple[jax.Array, Any]:
-        logits = CEG(config).apply({"params": params}, batch, method=CEG.logits)
+        logits: Any = CEG(config).apply({"params": params}, batch, method=CEG.logits)
         found = Losses(*map(token_loss, logits, (batch.event_labels, batch.ending_labels)))
         return found.total, (found, logits)
 

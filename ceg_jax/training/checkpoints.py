@@ -74,4 +74,4 @@ def _set_aside(path: Path) -> None:
 @jax.jit
 def _checksum(state: TrainState) -> jax.Array:
     """A wrapping sum of the bits, which is the same on every mesh."""
-    return sum(jax.lax.bitcast_convert_type(array, jnp.uint32).sum() for array in jax.tree.leaves(state))
+    return jnp.stack([jax.lax.bitcast_convert_type(array, jnp.uint32).sum() for array in jax.tree.leaves(state)]).sum()

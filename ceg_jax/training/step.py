@@ -67,8 +67,8 @@ def make_step(loss: LossFunction, recipe: Recipe, mesh: Mesh, *, micro_batches: 
         updates, optimiser = recipe.optimiser().update(gradients, state.optimiser, state.params)
         outcome = Outcome(
             loss=losses.total,
-            event_loss=losses.event and losses.event.mean,
-            ending_loss=losses.ending and losses.ending.mean,
+            event_loss=losses.event.mean if losses.event else None,
+            ending_loss=losses.ending.mean if losses.ending else None,
             gradient_norm=optax.tree.norm(gradients),
             learning_rate=recipe.rate(state.step),
             requests=requests > 0,
@@ -82,7 +82,7 @@ def make_step(loss: LossFunction, recipe: Recipe, mesh: Mesh, *, micro_batches: 
 def _accumulate(loss: LossFunction, params: Params, batch: Batch, key: Array, count: int) -> tuple[Params, Losses]:
     """This device's share of the gradient. Every token weighs the same, whichever device or micro-batch holds it."""
     tokens = [
-        labels and jax.lax.psum(token_count(labels), sharding.AXES)
+        jax.lax.psum(token_count(labels), sharding.AXES) if labels else 0
         for labels in (batch.event_labels, batch.ending_labels)
     ]
 

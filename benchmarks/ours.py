@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from benchmarks.job import Job, Result, peak_host_bytes, serve
 from ceg_jax import runtime, sharding
-from ceg_jax.data.batches import Batches, Packer
+from ceg_jax.data.batches import Batch, Batches, Packer
 from ceg_jax.data.examples import Examples
 from ceg_jax.data.ragged import Ragged, offsets_of, spans
 from ceg_jax.decoding.options import DecodeOptions
@@ -24,7 +24,7 @@ from ceg_jax.model.products import rounded_weights
 from ceg_jax.training.ceiling import matmul_ceiling
 from ceg_jax.training.feed import prefetch
 from ceg_jax.training.state import Recipe, initial_state
-from ceg_jax.training.step import divide, make_step
+from ceg_jax.training.step import Programs, divide, make_step
 
 STEPS_OF_A_REAL_RUN = 1000  # the shapes are those that a run of this length would choose
 
@@ -41,13 +41,15 @@ def _train(job: Job, config: ModelConfig, examples: Examples, mesh: Mesh) -> Res
     shapes = Batches(packer, batch_size=job.batch_size, epochs=steps, seed=0, max_steps=steps).shapes
     stories, recipe = job.stories(len(examples)), Recipe(4e-5, steps)
     state = initial_state(_random_params(config), recipe, mesh)
-    update = make_step(functools.partial(losses, config), recipe, mesh, micro_batches=division.micro_batches)
+    update = Programs(make_step(functools.partial(losses, config), recipe, mesh, micro_batches=division.micro_batches))
     requests = sharding.place_by_pack(np.zeros((mesh.size, 2), np.int32), mesh)
 
-    def build(step: int) -> object:
+    def build(step: int) -> Batch:
         return sharding.place_by_pack(packer.batch(stories[step], shapes), mesh)
 
-    compile_seconds = sum(_seconds(update.lower(state, build(step), requests).compile) for step in range(job.steps))
+    compile_seconds = sum(
+        _seconds(functools.partial(update.for_inputs, state, build(step), requests)) for step in range(job.steps)
+    )
     state, _ = jax.block_until_ready(update(state, build(0), requests))
     ceiling, seconds, waits = matmul_ceiling(config.compute, repeats=10), [], []
     batches = prefetch(build, [0, *range(job.steps)])

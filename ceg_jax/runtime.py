@@ -1,6 +1,8 @@
 """Process-wide settings for the commands and benchmarks. The Python API leaves them to its caller."""
 
+import ctypes
 import os
+import platform
 from pathlib import Path
 
 import jax
@@ -15,6 +17,12 @@ def configure() -> None:
     if jax.__version_info__[:2] in JAX_THAT_KNOWS_THE_FLAGS and CPU_FLAGS not in os.environ.get("XLA_FLAGS", ""):
         os.environ["XLA_FLAGS"] = f"{CPU_FLAGS} {os.environ.get('XLA_FLAGS', '')}".strip()
     _keep_compiled_programs()
+
+
+def release_freed_memory() -> None:
+    """Compiling and loading leave gigabytes that glibc holds on to, and that a step's one large buffer cannot reuse."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _keep_compiled_programs() -> None:

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ceg_jax import sharding
+from ceg_jax import runtime, sharding
 from ceg_jax.data.batches import Batch, Batches
 from ceg_jax.errors import UserError
 from ceg_jax.interrupts import Stopped, stop_requested
@@ -24,7 +24,7 @@ from ceg_jax.training.checkpoints import Checkpoints
 from ceg_jax.training.feed import prefetch
 from ceg_jax.training.history import History, Line
 from ceg_jax.training.state import Recipe, TrainState, abstract_state, initial_state
-from ceg_jax.training.step import LossFunction, Outcome, make_step
+from ceg_jax.training.step import LossFunction, Outcome, Programs, make_step
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ class _Training:
         job = self.job
         self._evaluate(self.saved_step)  # it may have stopped in the middle of a dev pass
         micro_batches = job.batches.packer.division.micro_batches
-        update = make_step(job.loss, job.recipe, job.mesh, micro_batches=micro_batches, seed=job.seed)
+        update = Programs(make_step(job.loss, job.recipe, job.mesh, micro_batches=micro_batches, seed=job.seed))
         steps = range(self.saved_step + 1, job.batches.steps + 1)
         batches, waiting = prefetch(self._build, steps), None
         self.clock = time.perf_counter()
@@ -190,6 +190,7 @@ class _Training:
         except Stopped:
             self._save(step)
             raise
+        runtime.release_freed_memory()
         self.clock = time.perf_counter()
 
     def _save(self, step: int) -> None:

@@ -10,7 +10,7 @@ from flax import struct
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from ceg_jax import sharding
+from ceg_jax import runtime, sharding
 from ceg_jax.data.batches import Batch, Division
 from ceg_jax.data.examples import Examples
 from ceg_jax.model.ceg import Params
@@ -77,6 +77,23 @@ def make_step(loss: LossFunction, recipe: Recipe, mesh: Mesh, *, micro_batches: 
         return jax.lax.with_sharding_constraint(state, shardings), outcome
 
     return jax.jit(step, donate_argnums=0)
+
+
+class Programs:
+    """A step, compiled once for each shape of batch, and apart from running it."""
+
+    def __init__(self, step: Any) -> None:
+        self._step, self._by_shape = step, dict[tuple[Any, ...], Any]()
+
+    def for_inputs(self, state: TrainState, batch: Batch, requests: Array) -> Any:
+        shape = tuple(array.shape for array in jax.tree.leaves(batch))
+        if shape not in self._by_shape:
+            self._by_shape[shape] = self._step.lower(state, batch, requests).compile()
+            runtime.release_freed_memory()
+        return self._by_shape[shape]
+
+    def __call__(self, state: TrainState, batch: Batch, requests: Array) -> tuple[TrainState, Outcome]:
+        return self.for_inputs(state, batch, requests)(state, batch, requests)
 
 
 def _accumulate(loss: LossFunction, params: Params, batch: Batch, key: Array, count: int) -> tuple[Params, Losses]:

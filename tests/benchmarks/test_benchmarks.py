@@ -64,7 +64,7 @@ def test_speed_measures_each_side():
 
 def test_scaling_appends_to_its_table_and_the_plot_draws_it(tmp_path):
     table = tmp_path / "scaling.csv"
-    table.write_text(",".join(COLUMNS) + "\ncpu,tiny,float32,False,0,1,1,1,1,10\n")
+    table.write_text(",".join(COLUMNS) + "\ncpu,tiny,float32,False,0,1,1,1,1,10,,,,,,,\n")
     benchmark("scaling", "--sizes=tiny", "--devices=2", "--per_device=1", "--steps=1", f"--output={table}", devices=2)
     rows = list(csv.DictReader(table.read_text().splitlines()))
     assert [(row["devices"], row["batch_size"]) for row in rows] == [("1", "1"), ("2", "2")]

@@ -6,12 +6,14 @@ import os
 import resource
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+MATMULS = 40
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,10 @@ class Job:
     remat: bool = False
     devices: int = 1
     fsdp: int = 1
-    first_step: int = 0
 
     def stories(self, available: int) -> np.ndarray:
         """[steps, batch size], the same for every side."""
-        first = self.first_step * self.batch_size
-        return np.arange(first, first + self.steps * self.batch_size).reshape(self.steps, -1) % available
+        return np.arange(self.steps * self.batch_size).reshape(self.steps, -1) % available
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Result:
     device: str
     dtype: str
     flops: list[float] | None = None  # that each training step needs
-    ceiling: float | None = None  # FLOP/s of one device
+    matmul_rates: Sequence[float] = ()  # FLOP/s of one device, in each of several large products
     input_wait_seconds: float = 0.0
 
 

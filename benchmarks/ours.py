@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from benchmarks.job import Job, Result, peak_host_bytes, serve
+from benchmarks.job import MATMULS, Job, Result, peak_host_bytes, serve
 from ceg_jax import runtime, sharding
 from ceg_jax.data.batches import Batch, Batches, Packer
 from ceg_jax.data.examples import Examples
@@ -21,7 +21,7 @@ from ceg_jax.model.ceg import Params, losses, param_shapes
 from ceg_jax.model.config import BartConfig, Compute, ModelConfig
 from ceg_jax.model.flops import training_flops
 from ceg_jax.model.products import rounded_weights
-from ceg_jax.training.ceiling import matmul_ceiling
+from ceg_jax.training.ceiling import matmul_rates
 from ceg_jax.training.feed import prefetch
 from ceg_jax.training.state import Recipe, initial_state
 from ceg_jax.training.step import Programs, divide, make_step
@@ -51,7 +51,7 @@ def _train(job: Job, config: ModelConfig, examples: Examples, mesh: Mesh) -> Res
         _seconds(functools.partial(update.for_inputs, state, build(step), requests)) for step in range(job.steps)
     )
     state, _ = jax.block_until_ready(update(state, build(0), requests))
-    ceiling, seconds, waits = matmul_ceiling(config.compute, repeats=10), [], []
+    rates, seconds, waits = matmul_rates(config.compute, MATMULS), [], []
     batches = prefetch(build, [0, *range(job.steps)])
     next(batches)
     for _ in range(job.steps):
@@ -61,7 +61,7 @@ def _train(job: Job, config: ModelConfig, examples: Examples, mesh: Mesh) -> Res
         state, _ = jax.block_until_ready(update(state, batch, requests))
         seconds.append(time.perf_counter() - start)
     flops = [training_flops(config, packer.batch(step, shapes)) for step in stories]
-    return Result(seconds, compile_seconds, _peak_bytes(), _device(), job.dtype, flops, ceiling, sum(waits))
+    return Result(seconds, compile_seconds, _peak_bytes(), _device(), job.dtype, flops, rates, sum(waits))
 
 
 def _decode(job: Job, config: ModelConfig, examples: Examples, mesh: Mesh) -> Result:

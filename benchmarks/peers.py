@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import BartConfig, DynamicCache, EncoderDecoderCache
 
-from benchmarks.job import Job, Result, peak_host_bytes, serve
+from benchmarks.job import MATMULS, Job, Result, peak_host_bytes, serve
 from ceg_jax.data.examples import Examples
 from ceg_jax.pytorch.twin import UNLABELLED, Padded, Twin, TwinBatch, mean_losses
 
@@ -80,7 +80,7 @@ def run(job: Job) -> Result:
         peak_bytes=torch.cuda.max_memory_allocated() if on_gpu else peak_host_bytes(),
         device=torch.cuda.get_device_name() if on_gpu else "cpu",
         dtype="tf32" if on_gpu and dtype == "float32" else dtype,
-        ceiling=_ceiling(dtype),
+        matmul_rates=_matmul_rates(dtype) if job.task == "train" else (),
     )
 
 
@@ -129,10 +129,10 @@ def _greedy(
     return torch.cat(states, dim=1)
 
 
-def _ceiling(dtype: str) -> float:
+def _matmul_rates(dtype: str) -> list[float]:
     size = 2048 if DEVICE == "cpu" else 8192
     matrix = torch.randn(size, size, device=DEVICE, dtype=getattr(torch, dtype))
-    return 2 * size**3 / min(_seconds(lambda: matrix @ matrix) for _ in range(10))
+    return [2 * size**3 / _seconds(lambda: matrix @ matrix) for _ in range(MATMULS)]
 
 
 def _seconds(work: Callable[[], object]) -> float:

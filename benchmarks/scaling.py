@@ -73,7 +73,7 @@ def _figures(job: Job, result: Result) -> dict[str, object]:
         seconds,
         min(result.seconds),
         max(result.seconds),
-        sum(result.flops or ()) / sum(result.seconds) / ((result.ceiling or 0) * job.devices),
+        sum(result.flops or ()) / sum(result.seconds) / (max(result.matmul_rates) * job.devices),
         result.compile_seconds,
         result.peak_bytes / 1e9,
     )

@@ -52,7 +52,7 @@ def main() -> None:
         for round_ in range(args.rounds):
             for task, side, size in list(keys):
                 job = Job(side, "train", str(path), dataclasses.asdict(bart), size, steps, dtype)
-                job = dataclasses.replace(job, first_step=round_ * steps, **TASKS[task])  # type: ignore[arg-type]
+                job = dataclasses.replace(job, micro_batch_size=args.micro_batch_size, **TASKS[task])  # type: ignore[arg-type]
                 try:
                     results[task, side, size].append(result := measure(job, Path(scratch)))
                     outcome = f"{sum(result.seconds) / (steps * size):.4g} s a story"
@@ -101,8 +101,10 @@ def describe(results: dict[Key, list[Result]], format: str) -> str:
     ]
     lines = [render_table(header, rows, format), "", f"Device: {next(iter(results.values()))[0].device}"]
     for side in SIDES:
-        if ceilings := [r.ceiling for key, found in results.items() if key[1] == side for r in found if r.ceiling]:
-            lines.append(f"Matmul ceiling, {side}: {max(ceilings) / 1e9:,.0f} GFLOP/s")
+        if rates := [x for key in results if key[1] == side for result in results[key] for x in result.matmul_rates]:
+            lines.append(
+                f"Matmul, {side}: ceiling {max(rates) / 1e9:,.0f} GFLOP/s, median {statistics.median(rates) / 1e9:,.0f}"
+            )
     if ("train", "ours") in best:
         lines.append(_utilisation(results[best["train", "ours"]], best["train", "ours"][2]))
     return "\n".join(lines)
@@ -111,11 +113,12 @@ def describe(results: dict[Key, list[Result]], format: str) -> str:
 def _utilisation(found: list[Result], batch_size: int) -> str:
     steps = [pair for result in found for pair in zip(result.flops or (), result.seconds, strict=True)]
     rate = statistics.median(flops / seconds for flops, seconds in steps)
+    matmuls = [matmul for result in found for matmul in result.matmul_rates]
     waiting = sum(result.input_wait_seconds for result in found) / sum(seconds for _, seconds in steps)
     return (
         f"Our training: {statistics.mean(flops for flops, _ in steps) / batch_size / 1e9:.3g} GFLOP a story at "
-        f"{rate / 1e9:,.0f} GFLOP/s, {rate / max(result.ceiling or 0 for result in found):.0%} of the ceiling; "
-        f"{waiting:.1%} of the time waiting for input"
+        f"{rate / 1e9:,.0f} GFLOP/s, {rate / max(matmuls):.0%} of the ceiling and "
+        f"{rate / statistics.median(matmuls):.0%} of the median matmul; {waiting:.1%} of the time waiting for input"
     )
 
 
@@ -126,6 +129,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--tasks", type=listed(str, TASKS), default=list(TASKS), help=f"of {','.join(TASKS)}")
     parser.add_argument("--sides", type=listed(str, SIDES), default=list(SIDES), help=f"of {','.join(SIDES)}")
     parser.add_argument("--batch_sizes", type=listed(positive), help="each side's best is shown (CPU: 4; 16,64,128)")
+    parser.add_argument("--micro_batch_size", type=positive, default=0, help="ours, as joint.micro_batch_size")
     parser.add_argument("--dtype", choices=DTYPES, help="of ours and tuned (CPU: float32; bfloat16)")
     parser.add_argument("--rounds", type=positive, default=3, help="(%(default)s)")
     parser.add_argument("--steps", type=positive, help="timed in each round, after a warm-up (CPU: 1; 8)")

@@ -11,8 +11,12 @@ from ceg_jax.model.products import product
 
 
 @functools.cache
-def matmul_ceiling(compute: Compute, repeats: int = 3) -> float:
+def matmul_ceiling(compute: Compute) -> float:
     """FLOP/s of one device: the best of a few large products."""
+    return max(matmul_rates(compute, 3))
+
+
+def matmul_rates(compute: Compute, repeats: int) -> list[float]:
     size = 2048 if jax.default_backend() == "cpu" else 8192
     matrix = jax.random.normal(jax.random.key(0), (size, size), jnp.dtype(compute.dtype))  # constants would run cooler
     multiply = jax.jit(lambda left, right: product("ij,jk->ik", left, right, compute))
@@ -21,4 +25,4 @@ def matmul_ceiling(compute: Compute, repeats: int = 3) -> float:
         start = time.perf_counter()
         multiply(matrix, matrix).block_until_ready()
         seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)
+    return [2 * size**3 / time_taken for time_taken in seconds[1:]]

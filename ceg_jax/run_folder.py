@@ -54,6 +54,10 @@ class RunFolder:
         return self.root / "test"
 
     @property
+    def parts(self) -> tuple[Path, ...]:
+        return self.teacher, self.labelled, self.joint, self.model, self.test
+
+    @property
     def is_labelled(self) -> bool:
         return (self.labelled / "test.txt").exists()  # the last to be written
 
@@ -78,23 +82,23 @@ class RunFolder:
     def check(self, settings: dict[str, Any], fingerprints: dict[str, str], is_harmless: Callable[[str], bool]) -> None:
         """Refuses a folder that holds work done with other settings or other data. Settings are keyed "a.b"."""
         if not self.record.exists():
-            for part in (self.teacher, self.labelled, self.joint, self.model, self.test):
+            for part in self.parts:
                 if part.exists():
                     raise UserError(f"{part} exists, but {self.root} is not a run. Choose another --workdir.")
             return
         stored = read_versioned_json(self.record, FORMAT_VERSION)
         if not self._holds_work():
             return
-        differences = [
-            f"{key} was {before!r} and is now {settings[key]!r}"
-            for key, before in stored["settings"].items()
-            if before != settings.get(key, before) and not is_harmless(key)
-        ]
-        differences += [
-            f"the contents of {key} differ" for key, before in stored["data"].items() if before != fingerprints.get(key)
-        ]
-        if differences:
-            raise UserError(f"{self.root} holds another run: {'; '.join(differences)}. Choose another --workdir.")
+        differences = {}
+        for key, before in stored["settings"].items():
+            if key in stored["data"] and key in fingerprints:
+                if stored["data"][key] != fingerprints[key]:
+                    differences[key] = f"the contents of {key} differ"
+            elif before != settings.get(key, before):
+                differences[key] = f"{key} was {before!r} and is now {settings[key]!r}"
+        if harmful := [difference for key, difference in differences.items() if not is_harmless(key)]:
+            reuse = f" data.stories={self.labelled} would reuse its labels." if self.is_labelled else ""
+            raise UserError(f"{self.root} holds another run: {'; '.join(harmful)}. Choose another --workdir.{reuse}")
 
     def write_record(self, settings: dict[str, Any], fingerprints: dict[str, str]) -> None:
         versions = {package: version(package) for package in RECORDED_PACKAGES}
@@ -104,3 +108,11 @@ class RunFolder:
     def _holds_work(self) -> bool:
         saved = [self.teacher / "model", self.labelled, *self.teacher.glob("checkpoints/[0-9]*")]
         return self.has_joint_work or any(path.exists() for path in saved)
+
+
+def require_outside_runs(output: Path) -> None:
+    """A run would take what is written into its own folders for its own work."""
+    folder = output.resolve()
+    around = RunFolder(folder.parent)
+    if RunFolder(folder).record.exists() or (around.record.exists() and folder in around.parts):
+        raise UserError(f"{output} belongs to a run or a model. Choose another --output.")

@@ -3,6 +3,8 @@
 import argparse
 import importlib
 import logging
+import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -62,12 +64,23 @@ def _dispatch(argv: list[str]) -> int:
     module = importlib.import_module(f"{__name__}.{'import_' if name == 'import' else name.replace('-', '_')}")
     command = Parser(prog=f"ceg {name}", description=COMMANDS[name], allow_abbrev=False)
     module.add_arguments(command)
+    arguments = [_with_home(argument) for argument in argv[1:]]
+    for before, argument in zip(argv, arguments, strict=False):
+        if re.fullmatch(r"--\w+=", argument) or (not argument and re.fullmatch(r"--\w+", before)):
+            command.error(f"{argument.rstrip('=') or before} is empty")
     # A command that takes --config.KEY=VALUE says so with a default for `overrides`.
     if command.get_default("overrides") is None:
-        return module.run(command.parse_args(argv[1:])) or 0
-    args, overrides = command.parse_known_args(argv[1:])
+        return module.run(command.parse_args(arguments)) or 0
+    args, overrides = command.parse_known_args(arguments)
     args.overrides = overrides
     return module.run(args) or 0
+
+
+def _with_home(argument: str) -> str:
+    """A shell leaves the ~ of --output=~/x as it is."""
+    flag, _, value = argument.partition("=")
+    is_path = flag.startswith("--") and flag != "--story" and value.startswith("~")
+    return f"{flag}={os.path.expanduser(value)}" if is_path else argument  # noqa: PTH111 (Path's raises on ~nobody)
 
 
 class _Formatter(logging.Formatter):

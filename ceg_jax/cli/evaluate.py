@@ -71,13 +71,13 @@ def _score_model(args: argparse.Namespace) -> dict[Path, dict[str, Any]]:
     from ceg_jax.evaluation.results import METRICS, PREDICTIONS
     from ceg_jax.model.saved import load_params
     from ceg_jax.pipeline.testing import check_testable, score_ways
-    from ceg_jax.pipeline.texts import stories_fingerprint
+    from ceg_jax.pipeline.texts import story_fingerprint
 
     selection = select_stories(args)
-    if selection.split == "all" and spec.provenance.get("stories") == stories_fingerprint(
-        selection.source.split("all")
-    ):
-        log.warning("The model was trained on %s, so these scores flatter it. Try --split=test.", args.data)
+    if spec.provenance.get("first_story") in map(story_fingerprint, selection.source.split(selection.split)):
+        log.warning(
+            "The model was trained on these stories of %s, so these scores flatter it. Try --split=test.", args.data
+        )
     check_testable(spec, selection.stories)
     params = load_params(Path(args.model), spec)
     settings = (
@@ -104,12 +104,10 @@ def _data_settings(args: argparse.Namespace, selection: Selection) -> dict[str, 
 
 
 def _output_folder(args: argparse.Namespace) -> Path:
+    from ceg_jax.run_folder import require_outside_runs
+
     if args.output:
-        output = Path(args.output)
-        if (output / "config.json").exists() or (
-            output.resolve().name == "test" and (output / "../config.json").exists()
-        ):
-            raise UserError(f"{output} belongs to a run or a model. Choose another --output.")
+        require_outside_runs(output := Path(args.output))
         output.mkdir(parents=True, exist_ok=True)
         return output
     output = next(path for n in itertools.count(1) if not (path := Path(f"runs/evaluation-{n}")).exists())

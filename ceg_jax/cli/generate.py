@@ -26,11 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ceg_jax.data.endings import prediction_line
     from ceg_jax.data.stories import story_from_text
+    from ceg_jax.run_folder import require_outside_runs
 
     if (args.story is None) == (args.data is None):
         raise UserError("Give either --story or --data.")
-    if args.output and (Path(args.output) / "metrics.json").exists():
-        raise UserError(f"{args.output} holds an evaluation, whose predictions this would replace. Choose another.")
+    if args.output:
+        require_outside_runs(Path(args.output))
+        if (Path(args.output) / "metrics.json").exists():
+            raise UserError(f"{args.output} holds an evaluation, whose predictions this would replace. Choose another.")
     options = decode_options(args)
     stories = select_stories(args, with_endings=False).stories if args.data else [story_from_text(args.story)]
     spec = open_model(args)

@@ -20,7 +20,8 @@ def read_predictions(path: Path, stories: Sequence[Story], *, available: int | N
     counts = {len(stories), available or len(stories)}
     if is_json_lines(path):
         found = list(_predictions(path))
-        _check_count(path, len(found), counts)
+        if not min(counts) < len(found) < max(counts):  # each line names its story, so none can have shifted
+            _check_count(path, len(found), counts)
         return [_paired(*entry, story) for entry, story in zip(found, stories, strict=False)]
     endings = _plain_endings(path)
     # Blank lines after a full set of endings cannot have shifted any. Anywhere else, one may be an empty ending.

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from ceg_jax.errors import UserError
+
 SENTENCE_SLOT = "<sentence>"
 
 
@@ -11,6 +13,10 @@ class Story:
     ending: str | None = None
     events: tuple[str, ...] | None = None  # by sentence, then relation
     origin: str = field(default="the story", compare=False)  # "stories.csv, row 3", for messages
+
+    def __post_init__(self) -> None:
+        if isinstance(self.context, str) or isinstance(self.events, str) or not self.context:
+            raise UserError("A Story takes a tuple of at least one sentence, and a tuple of events if it has any.")
 
 
 @dataclass(frozen=True, slots=True)

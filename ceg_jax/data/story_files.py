@@ -52,16 +52,23 @@ def table_stories(rows: Iterable[Row], with_endings: bool, unsplit: list[str] | 
     """Given `unsplit`, a text of one sentence is not refused: it is left out, and its origin is added to that list."""
     columns = None
     for row in rows:
-        if "sentence1" not in row:
+        if "sentence1" in row:
+            context, ending = columns = columns or _story_columns(row, with_endings)
+            sentences = [row[name] for name in context]
+            yield checked_story(sentences, row[ending] if ending else None, row.origin, with_endings)
+        elif "ending" in row:
+            # The text may be the context alone, or the whole story.
+            story = text_story(row["text"].removesuffix(row["ending"]), row.origin, with_endings=False)
+            yield checked_story(story.context, row["ending"], row.origin, with_endings)
+        elif with_endings and "target" in row:
+            raise UserError(f"{row.origin}: if the column target holds the endings, name it ending. If not, remove it.")
+        else:
             try:
                 yield text_story(row["text"], row.origin, with_endings)
             except _OneSentenceError:
                 if unsplit is None:
                     raise
                 unsplit.append(row.origin)
-            continue
-        context, ending = columns = columns or _story_columns(row, with_endings)
-        yield checked_story([row[name] for name in context], row[ending] if ending else None, row.origin, with_endings)
 
 
 def text_story(text: str, origin: str, with_endings: bool) -> Story:

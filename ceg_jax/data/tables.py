@@ -144,7 +144,7 @@ def _closest_header(path: Path, required: Sequence[str]) -> _Header:
     """Finds the early row, and the delimiter, that give most of the required names. Counting commas would guess."""
     head = list(islice(read_lines(path), _HEADER_SEARCH_LINES))
     candidates = []
-    for delimiter in DELIMITERS:
+    for delimiter in DELIMITERS[::-1] if path.suffix.lower() == ".tsv" else DELIMITERS:  # the first wins a tie
         with suppress(csv.Error):  # under the wrong delimiter a whole line is one cell, which may be too long
             for number, cells in enumerate(csv.reader(head, delimiter=delimiter, skipinitialspace=True), start=1):
                 if any(map(str.strip, cells)):

@@ -24,6 +24,8 @@ _STATISTICS = 9
 
 def score_endings(endings: Iterable[str], targets: Iterable[str]) -> dict[str, float]:
     """Returns `bleu_1` to `bleu_4` and `distinct_1` to `distinct_4`, from 0 to 100, reading each argument once."""
+    if isinstance(endings, str) or isinstance(targets, str):
+        raise UserError("score_endings takes a list of endings and a list of targets, not single strings.")
     sums = np.zeros(_STATISTICS, np.int64)
     seen: list[set[Tokens]] = [set() for _ in ORDERS]
     for ending, target in _token_pairs(endings, targets):

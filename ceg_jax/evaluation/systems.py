@@ -128,12 +128,12 @@ def _endings_file(location: Location) -> Path:
     path = location.path
     if not path.is_dir():
         return path
-    if (path / "predictions.jsonl").is_file():
-        return path / "predictions.jsonl"
     if location.is_unfinished:
         raise UserError(f"{path} has no test/metrics.json, so it is not a finished run. Train it to the end first.")
     if location.is_run:
         return path / "test" / "predictions.jsonl"
+    if (path / "predictions.jsonl").is_file():
+        return path / "predictions.jsonl"
     raise UserError(f"{path} is neither a run nor an output of `ceg evaluate`: it has no predictions.jsonl.")
 
 

@@ -1,6 +1,7 @@
 """A saved model: one movable folder with weights, settings, prompts and tokenizer."""
 
 import dataclasses
+import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -82,6 +83,11 @@ def load_params(folder: Path, spec: ModelSpec) -> Params:
     if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, param_shapes(spec.config)):
         raise UserError(f"{folder / WEIGHTS} does not hold the model that {DESCRIPTION} describes.")
     return params
+
+
+def weights_fingerprint(folder: Path) -> str:
+    with (folder / WEIGHTS).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def write_weights(path: Path, params: Params) -> None:

@@ -33,9 +33,7 @@ def run_experiment(settings: Settings, run: RunFolder, stop_after: str | None = 
         def enter() -> bool:
             if not run.is_finished:
                 stack.callback(run.lock().release)
-            # A run that only labels is shared by every variant that has its teacher, so the rest may differ.
-            only_labels = stop_after is not None and not run.has_joint_work
-            run.check(settings.flat(), fingerprints, _spares_labels if only_labels else is_harmless)
+            run.check(settings.flat(), fingerprints, is_harmless if run.has_joint_work else _spares_labels)
             if not run.is_finished:
                 run.write_record(settings.flat(), fingerprints)
             return run.is_finished

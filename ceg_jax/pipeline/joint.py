@@ -1,6 +1,7 @@
 """Stage 3: train CEG on the labelled events and the endings together."""
 
 import logging
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -56,7 +57,7 @@ def train_joint(plan: Plan, run: RunFolder) -> None:
 def _cached_examples(stories: Sequence[Story], plan: Plan, path: Path) -> Examples:
     def tokenise() -> None:
         # Until the first checkpoint a run's settings may still change, and its tokens with them.
-        if not path.exists() or not any(path.parent.glob("checkpoints/[0-9]*")):
+        if not zipfile.is_zipfile(path) or not any(path.parent.glob("checkpoints/[0-9]*")):
             path.parent.mkdir(exist_ok=True)
             texts.examples_of(texts.for_training(stories, plan.joint), plan.joint).save(path)
 

@@ -15,7 +15,7 @@ from ceg_jax.data.stories import SPLITS, StorySource, check_event_counts, read_s
 from ceg_jax.errors import UserError
 from ceg_jax.model.config import BartConfig, ModelConfig
 from ceg_jax.model.pretrained import Pretrained
-from ceg_jax.model.saved import ModelSpec, load_spec
+from ceg_jax.model.saved import ModelSpec, load_spec, weights_fingerprint
 from ceg_jax.pipeline import texts
 from ceg_jax.pipeline.settings import Settings
 
@@ -32,12 +32,15 @@ class Plan:
     knowledge: list[KnowledgeRow]  # empty where no teacher needs training
 
     def fingerprints(self) -> dict[str, str]:
+        """Of what each key's path holds, so that a run's inputs can be moved but not swapped."""
+        models = {"teacher.model": self.settings.teacher.model, "joint.init": self.settings.joint.init}
         stories = ((split, s.context, s.ending, s.events) for split in SPLITS for s in self.stories[split])
         rows = ((row.story, row.sentence, [(s.relation, s.event) for s in row.statements]) for row in self.knowledge)
         return {
             "data.stories": texts.fingerprint(stories),
             "data.knowledge": texts.fingerprint(rows),
             "model.relations": texts.fingerprint(map(dataclasses.astuple, self.joint.label_relations)),
+            **{key: weights_fingerprint(Path(folder)) for key, folder in models.items() if folder},
         }
 
 
@@ -50,11 +53,11 @@ def make_plan(settings: Settings) -> Plan:
     for split in ("train", "test"):
         if not stories[split]:
             raise UserError(f"{source.name} has no {split} stories. Add more, or give a folder with its own splits.")
-    _check_labelling_source(settings, source)
+    check_labelling_source(settings, source)
 
     needs_teacher = settings.model.memory != "none" and not source.labelled
     knowledge = _knowledge(settings, source, relations) if needs_teacher and not settings.teacher.model else []
-    provenance = {"sample": source.is_sample, "stories": texts.stories_fingerprint(source.split("all"))}
+    provenance = {"sample": source.is_sample, "first_story": texts.story_fingerprint(stories["train"][0])}
     joint = _joint_spec(settings, relations, kept, provenance)
     teacher = _teacher_spec(settings, relations, source.is_sample) if needs_teacher else None
 
@@ -68,7 +71,7 @@ def make_plan(settings: Settings) -> Plan:
     return Plan(settings, source, stories, joint, teacher, knowledge)
 
 
-def _check_labelling_source(settings: Settings, source: StorySource) -> None:
+def check_labelling_source(settings: Settings, source: StorySource) -> None:
     named = [
         key
         for key, value in (("data.knowledge", settings.data.knowledge), ("teacher.model", settings.teacher.model))
@@ -76,6 +79,11 @@ def _check_labelling_source(settings: Settings, source: StorySource) -> None:
     ]
     if source.labelled and named:
         raise UserError(f"{source.name} comes with events, so no teacher labels it. Unset {named[0]}.")
+    if source.labelled and not settings.teacher.sees_ending:
+        raise UserError(
+            f"{source.name} comes with events, so a blind teacher (teacher.sees_ending=false) would change nothing. "
+            "Give stories without events, or leave that variant out."
+        )
     if len(named) == 2:
         raise UserError("teacher.model is already trained, so data.knowledge would go unused. Set only one of them.")
     if not (named or source.labelled or source.is_sample or settings.model.memory == "none"):

@@ -118,13 +118,10 @@ _BOUNDS = {
 }
 
 
-BY_CONTENTS = ("data.stories", "data.knowledge", "model.relations")  # a run compares what these hold, not their paths
-
-
 def is_harmless(key: str) -> bool:
     """Whether a run may continue with this key changed."""
     return (
-        key in (*BY_CONTENTS, "model.remat", "decode.batch_size")
+        key in ("model.remat", "decode.batch_size")
         or key.startswith(("mesh.", "log."))
         or key.endswith((".micro_batch_size", ".checkpoint_every"))
     )

@@ -9,10 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from ceg_jax.data.stories import read_stories
+from ceg_jax.errors import UserError
 from ceg_jax.evaluation.metrics import SCORE_KEYS
 from ceg_jax.pipeline.config import load_settings
-from ceg_jax.pipeline.settings import BY_CONTENTS, Settings, is_harmless, shapes_labels
+from ceg_jax.pipeline.plan import check_labelling_source
+from ceg_jax.pipeline.settings import is_harmless, shapes_labels
 from ceg_jax.pipeline.texts import fingerprint
+
+NO_TEACHER = {"data.knowledge": "", "teacher.model": "", "teacher.sees_ending": "true"}
 
 
 @dataclass(frozen=True)
@@ -41,14 +45,18 @@ def plan_sweep(
     """The labelling runs, then the others. A seed changes the joint model; the teacher keeps the config's."""
     labelling: dict[Path, Launch] = {}
     launches = []
-    comes_labelled = functools.cache(lambda source: read_stories(source).labelled)
+    source_of, default = functools.cache(read_stories), load_settings(config, {}).flat()
     for variant in variants:
         name = f"{config}:{variant}"
+        changes = {key: value for key, value in load_settings(name, {}).flat().items() if value != default[key]}
+        if clashes := changes.keys() & overrides.keys():
+            raise UserError(f"The variant {variant} sets {min(clashes)} itself. Leave out the variant or the override.")
         settings, own = load_settings(name, overrides), dict(overrides)
-        if settings.model.memory != "none" and not comes_labelled(settings.data.stories):
-            folder = root / f"labels-{_labels_fingerprint(settings)}"
+        check_labelling_source(settings, source := source_of(settings.data.stories))
+        if settings.model.memory != "none" and not source.labelled:
+            folder = root / _labels_name(changes)
             labelling.setdefault(folder, Launch(name, overrides, folder, None))
-            own |= {"data.stories": str(folder / "labelled"), "data.knowledge": "", "teacher.model": ""}
+            own |= NO_TEACHER | {"data.stories": str(folder / "labelled")}
         launches += [
             Launch(name, own | {"seed": str(seed)}, root / variant / f"seed-{seed}", variant) for seed in seeds
         ]
@@ -67,10 +75,7 @@ def summarise(results: Mapping[str, Sequence[Mapping[str, Any]]]) -> list[list[s
     ]
 
 
-def _labels_fingerprint(settings: Settings) -> str:
-    """Files count by name here, so that variants with different files get different labels."""
-    return fingerprint(
-        (key, value)
-        for key, value in settings.flat().items()
-        if shapes_labels(key) and (key in BY_CONTENTS or not is_harmless(key))
-    )[:8]
+def _labels_name(changes: Mapping[str, Any]) -> str:
+    """By the variant's own changes alone: the run in the folder refuses other overrides and other data itself."""
+    shaping = [(key, value) for key, value in changes.items() if shapes_labels(key) and not is_harmless(key)]
+    return f"labels-{fingerprint(shaping)[:8]}" if shaping else "labels"

@@ -64,5 +64,5 @@ def fingerprint(values: Iterable[Any]) -> str:
     return digest.hexdigest()[:16]
 
 
-def stories_fingerprint(stories: Iterable[Story]) -> str:
-    return fingerprint((story.context, story.ending) for story in stories)
+def story_fingerprint(story: Story) -> str:
+    return fingerprint([story.context, story.ending])

@@ -1,11 +1,14 @@
 """Keeping the weights with the best dev score."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ceg_jax.model.ceg import Params
 from ceg_jax.model.saved import read_weights, write_weights
 from ceg_jax.training.history import Line
+
+log = logging.getLogger(__name__)
 
 CRITERION = "dev_bleu_1"
 
@@ -27,6 +30,14 @@ class BestWeights:
 
     def load(self, step: int) -> Params:
         return read_weights(self._path(step))
+
+    def candidates(self, dev_lines: Sequence[Line]) -> list[Line]:
+        """The earlier dev passes that may still win: all of them, unless the best one's weights are gone."""
+        best = best_step(dev_lines)
+        if best is None or self._path(best).exists():
+            return list(dev_lines)
+        log.warning("%s is missing, so the best model is chosen among the others.", self._path(best))
+        return [line for line in dev_lines if self._path(line["step"]).exists()]
 
     def prune(self, dev_lines: Sequence[Line], checkpoints: Iterable[int]) -> None:
         """Keeps today's best, and the best as of each checkpoint that the run may go back to."""

@@ -43,7 +43,8 @@ class Checkpoints:
     def restore(self, abstract: TrainState) -> TrainState | None:
         """The newest checkpoint that is intact. A damaged one is renamed, not deleted."""
         checksum = jax.ShapeDtypeStruct((), jnp.uint32, sharding=abstract.step.sharding)
-        for step in reversed(sharding.on_lead(self.steps)):
+        steps = sharding.on_lead(self.steps)
+        for step in reversed(steps):
             path = self._folder / str(step)
             try:
                 target = ocp.args.StandardRestore({"state": abstract, "checksum": checksum})
@@ -57,6 +58,11 @@ class Checkpoints:
                 return stored["state"]
             log.warning("%s is damaged. It is set aside, and the run goes back to the point saved before it.", path)
             sharding.on_lead(lambda path=path: _set_aside(path))  # type: ignore[misc]
+        if steps:  # the fault may be the disk's or the network's, and starting again would erase the stage's log
+            raise UserError(
+                f"No checkpoint in {self._folder} could be read. To try one again, rename damaged-STEP to STEP. "
+                "Otherwise the same command starts this stage afresh."
+            )
         return None
 
     def prune(self, kept: int) -> None:

@@ -1,13 +1,17 @@
 """metrics.jsonl and the TensorBoard curves."""
 
 import json
+import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tensorboardX import SummaryWriter
 
 from ceg_jax.files import replacing_file
+
+log = logging.getLogger(__name__)
 
 Line = dict[str, Any]
 
@@ -40,8 +44,11 @@ class History:
 
 
 def _read_up_to(path: Path, step: int) -> list[Line]:
-    if not step or not path.exists():
-        return []
-    # A kill can cut the last line short.
-    lines = [json.loads(text) for text in path.read_bytes().split(b"\n")[:-1]]
-    return [line for line in lines if line["step"] <= step]
+    lines = []
+    for text in path.read_bytes().split(b"\n") if step and path.exists() else ():
+        with suppress(ValueError):  # a kill can cut the last line short, and a lost machine can garble it
+            lines.append(json.loads(text))
+    lines = [line for line in lines if line["step"] <= step]
+    if sum("loss" in line for line in lines) < step:
+        log.warning("%s has lost lines. A dev score among them no longer counts for the best model.", path)
+    return lines

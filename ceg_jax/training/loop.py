@@ -93,7 +93,8 @@ class _Training:
         self.history = History(job.folder, self.saved_step) if sharding.is_lead() else None
         if self.history:
             stack.callback(self.history.close)
-        self.dev_lines: list[Line] = sharding.gather(self.history and self.history.earlier_dev_lines)[0]
+        earlier = self.history and self.best.candidates(self.history.earlier_dev_lines)
+        self.dev_lines: list[Line] = sharding.gather(earlier)[0]
         self.advance = stack.enter_context(progress(job.folder.name, job.batches.steps, "steps", self.saved_step))
         self.profiler = stack.enter_context(ExitStack())
         self.clock = self.saved_at = time.perf_counter()

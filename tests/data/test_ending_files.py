@@ -50,10 +50,11 @@ def test_another_count_of_endings_is_refused(tmp_path, content, found):
         read_predictions(write(tmp_path, content), STORIES)
 
 
-def test_a_limit_cuts_a_full_file_but_no_other(tmp_path):
+def test_a_limit_cuts_a_full_file_or_one_that_names_its_stories(tmp_path):
     for content in ("a\n", "a\nb\nc\n"):
         assert [each.ending for each in read_predictions(write(tmp_path, content), STORIES[:1], available=3)] == ["a"]
-    assert read_predictions(write_predictions(tmp_path, PREDICTIONS), STORIES[:1], available=3) == PREDICTIONS[:1]
+    for lines in (PREDICTIONS, PREDICTIONS[:2]):
+        assert read_predictions(write_predictions(tmp_path, lines), STORIES[:1], available=3) == PREDICTIONS[:1]
     with pytest.raises(UserError, match=r"2 endings for 1 stories \(3 before --limit\)"):
         read_predictions(write(tmp_path, "a\nb\n"), STORIES[:1], available=3)
 

@@ -30,6 +30,8 @@ def read(folder, name, content, **options):
         ("spreadsheet.txt", f"{FOUR},Sentence 5\n{CELLS},Al slept.\n".replace(",", "\t")),
         ("text.csv", f'id,text\n7,"{TEXT}\nAl slept."\n'),
         ("text.txt", f"id\ttext\n7\t{TEXT} Al slept.\n"),
+        ("context.csv", f"text,ending\n{TEXT},Al slept.\n"),
+        ("whole.csv", f"text,ending\n{TEXT} Al slept.,Al slept.\n"),
         ("plain.txt", f"\ufeff\r\n{TEXT} Al slept.\r\n\r\n"),
         ("release.txt", json.dumps({"story": CONTEXT, "target": " Al slept."})),
     ],
@@ -152,3 +154,18 @@ def test_reading_json_lines_loads_no_heavy_library():
         "assert not {'jax', 'spacy', 'datasets', 'pyarrow'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_tsv_of_one_column_may_hold_commas(tmp_path):
+    assert read(tmp_path, "one.tsv", "text\nAl, a boy, woke. He ate.\n") == (Story(("Al, a boy, woke.",), "He ate."),)
+
+
+def test_a_target_column_beside_a_text_is_not_ignored(tmp_path):
+    with pytest.raises(UserError, match="name it ending"):
+        read(tmp_path, "target.csv", f"text,target\n{TEXT},Al slept.\n")
+
+
+@pytest.mark.parametrize("arguments", [("Al woke.",), ((),), (("Al woke.",), "He ate.", "hunger")])
+def test_a_story_is_not_built_from_a_strings_characters(arguments):
+    with pytest.raises(UserError, match="takes a tuple"):
+        Story(*arguments)

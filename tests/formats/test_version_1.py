@@ -38,9 +38,12 @@ def test_the_finished_run_opens_and_compares(ceg, run):
 
 
 def test_the_run_continues_from_its_checkpoint(ceg, run):
+    (run / "joint" / "best").mkdir()  # as it stood before the best step's weights became the model
+    shutil.copy(run / "model" / "weights.safetensors", run / "joint" / "best" / "1.safetensors")
     for part in ("model", "test"):
         shutil.rmtree(run / part)
-    assert "Continuing the joint model from step 4" in ceg(*TRAIN)[2]
+    status, _, log = ceg(*TRAIN)
+    assert status == 0 and "Continuing the joint model from step 4" in log and "warning" not in log
     before, now = (load_model(folder / "model").params["embedding"] for folder in (V1 / "run", run))
     assert (before == now).all()
 

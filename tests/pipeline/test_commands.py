@@ -140,6 +140,36 @@ def test_a_teacher_is_not_asked_for_endings(ceg, trained):
     assert status == 2 and "This model is a teacher" in log
 
 
+def test_scores_on_training_stories_come_with_a_warning(ceg, world, trained, tmp_path):
+    flags = [f"--model={trained / 'model'}", f"--output={tmp_path / 'scores'}", CAP]
+    lines = tiny.read_lines(world.root / "stories" / "train.txt")
+    for stories, warned in ((lines[::-1], True), ([line | {"target": "It ended."} for line in lines], False)):
+        status, _, log = ceg("evaluate", f"--data={tiny.write_lines(tmp_path / 'stories.jsonl', stories)}", *flags)
+        assert status == 0 and ("flatter" in log) == warned
+
+
+@pytest.mark.parametrize("command", ["evaluate", "generate"])
+@pytest.mark.parametrize("part", ["", "test", "model"])
+def test_no_output_goes_into_a_runs_own_folders(ceg, world, trained, tmp_path, command, part):
+    (tmp_path / "config.json").write_text("{}")
+    flags = [f"--model={trained / 'model'}", f"--data={world.root / 'stories'}", f"--output={tmp_path / part}"]
+    status, _, log = ceg(command, *flags)
+    assert status == 2 and "belongs to a run" in log and len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_tilde_in_a_flag_is_the_home_folder(ceg, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "endings.txt").write_text("It ended.\n")
+    assert ceg("evaluate", "--predictions=~/endings.txt", "--data=sample", "--limit=1", "--output=~/scores")[0] == 0
+    assert (tmp_path / "scores" / "metrics.json").exists()
+
+
+@pytest.mark.parametrize("flag", [["--model="], ["--model", ""]])
+def test_an_empty_flag_is_refused(ceg, flag):
+    status, _, log = ceg("evaluate", *flag, "--data=sample")
+    assert status == 2 and "--model is empty" in log
+
+
 def test_help_imports_nothing_heavy():
     code = """
 import contextlib, sys

@@ -33,11 +33,11 @@ def test_a_sweep_continues_shares_its_labels_and_ends_with_a_table(ceg, world, t
     sweep = ["sweep", f"--workdir={tmp_path}", "--format=csv", *world.settings(changes)]
     for line in ceg(*sweep, "--variants=no_joint", "--dry_run")[1].splitlines()[:1]:
         assert ceg(*shlex.split(line)[1:])[0] == 0
-    [labels] = tmp_path.glob("labels-*/labelled/train.txt")
+    [labels] = tmp_path.glob("labels*/labelled/train.txt")
     written_at = labels.stat().st_mtime_ns
 
     status, table, _ = ceg(*sweep, "--variants=ceg", "--seeds=1,2")
-    assert status == 0 and labels.stat().st_mtime_ns == written_at and len(list(tmp_path.glob("labels-*"))) == 1
+    assert status == 0 and labels.stat().st_mtime_ns == written_at and len(list(tmp_path.glob("labels*"))) == 1
     runs = [tmp_path / "ceg" / f"seed-{seed}" for seed in (1, 2)]
     scores = [json.loads((run / "test" / "metrics.json").read_text())["distinct_1"] for run in runs]
     [row] = csv.DictReader(table.splitlines())
@@ -53,8 +53,28 @@ def test_the_spread_is_the_sample_standard_deviation():
 
 @pytest.mark.parametrize(
     ("flag", "message"),
-    [("--variants=ceg,nope", "no variant nope"), ("--seeds=1,x", "not a whole number"), ("--config=joint", "VARIANTS")],
+    [
+        ("--variants=ceg,nope", "no variant nope"),
+        ("--seeds=1,x", "not a whole number"),
+        ("--config=joint", "VARIANTS"),
+        ("--config.model.memory=states", "no_joint sets model.memory itself"),
+    ],
 )
 def test_a_mistake_is_refused_before_any_run_starts(ceg, tmp_path, flag, message):
     status, _, log = ceg("sweep", flag, f"--workdir={tmp_path}")
     assert status == 2 and message in log and not list(tmp_path.iterdir())
+
+
+def test_a_blind_teacher_is_refused_where_no_teacher_would_run(ceg, world, tmp_path):
+    settings = world.settings({"data.stories": world.root / "labelled", "data.knowledge": ""})
+    for command in (["sweep", "--variants=ceg,blind_teacher"], ["train", "--config=ablation:blind_teacher"]):
+        status, _, log = ceg(*command, f"--workdir={tmp_path}", *settings)
+        assert status == 2 and "would change nothing" in log and not list(tmp_path.iterdir())
+
+
+def test_the_labels_folder_does_not_depend_on_how_the_data_is_named(ceg, world):
+    plans = [
+        ceg("sweep", "--variants=ceg", "--dry_run", *world.settings({"data.stories": f"{world.root}/{name}"}))[1]
+        for name in ("stories", "./stories/")
+    ]
+    assert [shlex.split(plan)[3] for plan in plans] == ["--workdir=runs/sweep/labels"] * 2

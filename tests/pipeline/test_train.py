@@ -4,6 +4,7 @@ import shutil
 import jax
 import pytest
 
+from ceg_jax.model.saved import write_weights
 from ceg_jax.pipeline.config import SHIPPED, load_settings, parse_overrides
 from ceg_jax.pipeline.plan import make_plan
 from ceg_jax.pipeline.texts import for_labelling
@@ -46,6 +47,21 @@ def test_other_settings_and_other_data_are_refused_by_name(ceg, world, trained, 
     (stories / "dev.txt").write_text((stories / "dev.txt").read_text().replace("gum", "tea"))
     status, _, log = ceg(*world.train(trained, {"data.stories": stories}))
     assert status == 2 and "the contents of data.stories differ" in log
+
+
+def test_a_teacher_may_move_but_not_change_and_the_joint_keys_stay_free(ceg, world, trained, tmp_path):
+    def label(teacher, changes=None):
+        settings = {"data.knowledge": "", "teacher.model": teacher} | (changes or {})
+        return ceg(*world.train(tmp_path / "run", settings), "--stop_after=labels")
+
+    copy = shutil.copytree(trained / "teacher" / "model", tmp_path / "teacher")
+    assert label(trained / "teacher" / "model")[0] == 0
+    assert label(copy, {"joint.learning_rate": 0.5, "joint.init": trained / "model"})[0] == 0
+    write_weights(copy / "weights.safetensors", tiny.params(tiny.spec(teacher=True).config))
+    status, _, log = label(copy)
+    assert status == 2 and "the contents of teacher.model differ" in log
+    shorter = {"data.knowledge": "", "teacher.model": trained / "teacher" / "model", "joint.max_steps": 6}
+    assert ceg(*world.train(tmp_path / "run", shorter))[0] == 0
 
 
 def test_two_runs_cannot_write_one_folder(ceg, world, tmp_path):

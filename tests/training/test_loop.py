@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -109,3 +110,29 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(job, tmp_path):
     (tmp_path / "unbroken").mkdir()
     unbroken = loop.train(dataclasses.replace(job, folder=tmp_path / "unbroken"))
     np.testing.assert_array_equal(loop.train(job)["weight"], unbroken["weight"])
+
+
+def test_a_run_with_no_readable_checkpoint_stops_and_keeps_its_log(job):
+    loop.train(job)
+    for file in (job.folder / "checkpoints").glob("**/d/*"):
+        file.write_bytes(b"")
+    with pytest.raises(UserError, match=r"No checkpoint in .* could be read"):
+        loop.train(job)
+    assert checkpoints(job) == ["damaged-6", "damaged-8"] and len(read_lines(job.folder / "metrics.jsonl")) == 8
+
+
+def test_a_garbled_end_of_the_log_is_dropped(job):
+    loop.train(job)
+    with (job.folder / "metrics.jsonl").open("ab") as file:
+        file.write(bytes(40) + b"\n")
+    loop.train(job)
+    assert [line["step"] for line in read_lines(job.folder / "metrics.jsonl")] == list(range(1, 9))
+
+
+def test_lost_best_weights_leave_the_choice_to_the_other_dev_passes(job):
+    last = loop.train(job)["weight"]
+    shutil.rmtree(job.folder / "checkpoints")
+    scored = dataclasses.replace(job, evaluate=lambda params: {"bleu_1": float(params["weight"][0])}, evals_per_epoch=2)
+    assert loop.train(scored)["weight"][0] > last[0]
+    shutil.rmtree(job.folder / "best")
+    np.testing.assert_array_equal(loop.train(scored)["weight"], last)

@@ -74,7 +74,7 @@ def _score_model(args: argparse.Namespace) -> dict[Path, dict[str, Any]]:
     from ceg_jax.pipeline.texts import story_fingerprint
 
     selection = select_stories(args)
-    if spec.provenance.get("first_story") in map(story_fingerprint, selection.source.split(selection.split)):
+    if spec.provenance.get("first_story", "") in map(story_fingerprint, selection.source.split(selection.split)):
         log.warning(
             "The model was trained on these stories of %s, so these scores flatter it. Try --split=test.", args.data
         )

@@ -88,7 +88,7 @@ def test_empty_endings_score_zero():
         (["a", "b", "c"], ["a"], "3 endings for 1 targets"),
         (["a"], ["a", "b"], "1 endings for 2 targets"),
         ([], [], "no endings"),
-        ("owl", "fox", "not one string"),
+        ("owl", "fox", "not single strings"),
         (["a", None], [None, "b"], "None"),
     ],
 )

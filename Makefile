@@ -9,8 +9,9 @@ run: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-# BART-base, fresh installs, and the tests again on the Python that SECOND_PYTHON names (3.12 if unset).
+# The long tests, BART-base, fresh installs, and the tests again on the Python that SECOND_PYTHON names (3.12 if unset).
 test-slow: .venv/.installed-dev
+	$(BIN)/pytest -q -n 2 --dist loadfile -m long
 	CEG_SLOW_TESTS=1 $(BIN)/pytest -m slow
 
 lint: .venv/.installed-dev

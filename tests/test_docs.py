@@ -33,6 +33,7 @@ def test_the_example_config_loads(tmp_path):
     assert load_settings(str(tmp_path / "mine.py"), {}) == load_settings("joint", {"joint.epochs": 2})
 
 
+@pytest.mark.long
 def test_the_how_to_trains_with_three_relations_of_ones_own(ceg, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny.write_bart(tmp_path / "bart", max_position_embeddings=512)

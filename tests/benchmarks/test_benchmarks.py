@@ -56,12 +56,14 @@ def test_the_speed_table_compares_each_sides_best_batch():
     assert "25% of the ceiling and 50% of the median" in text
 
 
+@pytest.mark.long
 def test_speed_measures_each_side():
     pytest.importorskip("torch")
     table = benchmark("speed", "--size=tiny", "--rounds=1", "--tasks=decode", "--sides=ours,tuned", "--format=csv")
     assert [line.split(",")[:2] for line in table.splitlines()[1:3]] == [["decode", "ours"], ["decode", "tuned"]]
 
 
+@pytest.mark.long
 def test_scaling_appends_to_its_table_and_the_plot_draws_it(tmp_path):
     table = tmp_path / "scaling.csv"
     table.write_text(",".join(COLUMNS) + "\ncpu,tiny,float32,False,0,1,1,1,1,10,,,,,,,\n")

@@ -32,7 +32,11 @@ def alone(command, tmp_path_factory):
     return folder
 
 
-def assert_same_run(run, expected):
+def weights(run):
+    return safetensors.numpy.load_file(run / "model" / "weights.safetensors")
+
+
+def assert_same_run(run, expected, initial):
     for name in ("labelled/train.txt", "labelled/test.txt", "test/predictions.jsonl"):
         assert (run / name).read_text() == (expected / name).read_text()
     ours, theirs = (
@@ -40,27 +44,29 @@ def assert_same_run(run, expected):
         for folder in (run, expected)
     )
     np.testing.assert_allclose(ours, theirs, rtol=1e-3)
-    ours, theirs = (safetensors.numpy.load_file(folder / "model" / "weights.safetensors") for folder in (run, expected))
+    ours, theirs, before = map(weights, (run, expected, initial))
     for name in (name for name in theirs if not name.endswith("key/bias")):  # their true gradient is zero
-        np.testing.assert_allclose(ours[name], theirs[name], atol=2e-5, err_msg=name)
+        # By norm, since Adam amplifies rounding in the odd weight whose gradient is nearly zero.
+        assert np.linalg.norm(ours[name] - theirs[name]) <= 0.005 * np.linalg.norm(theirs[name] - before[name]), name
 
 
-def test_eight_devices_share_four_stories_and_their_checkpoint_restores_on_one(ceg, command, alone, tmp_path):
+def test_eight_devices_share_four_stories_and_their_checkpoint_restores_on_one(ceg, command, alone, trained, tmp_path):
     [output] = finish(start(command(tmp_path, {"mesh.fsdp": 4, "model.remat": True}), devices=8))
     assert "platform cpu (cpu), hosts 1, devices 8, mesh data=2 x fsdp=4" in output.splitlines()[0]
     assert "padded and masked" in output
-    assert_same_run(tmp_path, alone)
+    assert_same_run(tmp_path, alone, trained)
     shutil.rmtree(tmp_path / "model")
     shutil.rmtree(tmp_path / "test")
     assert "Continuing the joint model from step 4" in ceg(*command(tmp_path))[2]
-    assert_same_run(tmp_path, alone)
+    assert_same_run(tmp_path, alone, trained)
 
 
-def test_two_hosts_stop_together_on_one_signal_and_continue_on_another_mesh(command, alone, tmp_path):
+@pytest.mark.long
+def test_two_hosts_stop_together_on_one_signal_and_continue_on_another_mesh(command, alone, trained, tmp_path):
     signal_at = ("SIGTERM", "ceg_jax.training.loop._Training._record", 1)
     lead, other = on_two_hosts(command(tmp_path, {"joint.micro_batch_size": 1}), signal_at)
     assert "Run the same command again" in lead and "Run the same command again" not in other
     assert [path.name for path in (tmp_path / "joint" / "checkpoints").iterdir()] == ["2"]
     lead, other = on_two_hosts(command(tmp_path, {"mesh.fsdp": 2}))
     assert "hosts 2" in lead and "BLEU-1" in lead and "BLEU-1" not in other
-    assert_same_run(tmp_path, alone)
+    assert_same_run(tmp_path, alone, trained)

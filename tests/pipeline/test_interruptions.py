@@ -43,6 +43,7 @@ def results(run):
     return files
 
 
+@pytest.mark.long
 def test_a_run_killed_in_every_phase_ends_bit_for_bit_as_an_unbroken_one(ceg, world, unbroken, tmp_path):
     command = world.train(tmp_path / "run", SHORT)
     for point in KILLS.values():

@@ -28,6 +28,7 @@ def test_a_dry_run_has_one_teacher_for_all_variants_but_the_blind_one(ceg, tmp_p
     assert (runs["no_joint/seed-2"].model.memory, runs["no_joint/seed-2"].seed) == ("text", 2)
 
 
+@pytest.mark.long
 def test_a_sweep_continues_shares_its_labels_and_ends_with_a_table(ceg, world, trained, tmp_path):
     changes = {"data.knowledge": "", "teacher.model": trained / "teacher" / "model", "joint.max_steps": 6}
     sweep = ["sweep", f"--workdir={tmp_path}", "--format=csv", *world.settings(changes)]

@@ -51,4 +51,5 @@ def test_the_tests_pass_on_the_second_python(environment):
     run(environment / "pip", "install", "-e", ROOT, "pytest", "pytest-xdist", "hypothesis")
     print(run(environment / "python", "-c", "import sys, jax; print(sys.version, jax.__version__)"))
     quick = {name: value for name, value in os.environ.items() if name not in ("CEG_SLOW_TESTS", "XLA_FLAGS")}
-    print(run(environment / "pytest", "-q", "-n", "2", "--dist=loadfile", cwd=ROOT, env=quick).splitlines()[-1])
+    command = [environment / "pytest", "-q", "-n", "2", "--dist=loadfile", "-m", "not slow"]
+    print(run(*command, cwd=ROOT, env=quick).splitlines()[-1])

@@ -48,7 +48,7 @@ def test_quickstart_runs_from_an_install(environment, tmp_path, source):
 
 
 def test_the_tests_pass_on_the_second_python(environment):
-    run(environment / "pip", "install", "-e", ROOT, "pytest", "pytest-xdist", "hypothesis", "scipy")
+    run(environment / "pip", "install", "-e", f"{ROOT}[dev]")
     print(run(environment / "python", "-c", "import sys, jax; print(sys.version, jax.__version__)"))
     quick = {name: value for name, value in os.environ.items() if name not in ("CEG_SLOW_TESTS", "XLA_FLAGS")}
     command = [environment / "pytest", "-q", "-n", "2", "--dist=loadfile", "-m", "not slow"]

@@ -137,7 +137,6 @@ class World:
         short = {
             "data.stories": self.root / "labelled",
             "data.knowledge": "",
-            "joint.epochs": 300,
             "joint.max_steps": 6,
         }
         return self.train(workdir, short | {"joint.checkpoint_every": 2} | (changes or {}))

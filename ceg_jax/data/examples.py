@@ -1,23 +1,23 @@
 """Stories and knowledge as flat arrays of tokens, in the layout that the model is trained on."""
 
 import itertools
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ceg_jax.data.ragged import Ragged, offsets_of
-from ceg_jax.data.records import SENTENCE_SLOT, KnowledgeRow, Relation, Story, sentence_in_prompt
+from ceg_jax.data.records import KnowledgeRow, Relation, Story
 from ceg_jax.data.tokens import BOS, EOS, Tokenizer
 from ceg_jax.errors import UserError
 
 CHUNK = 1024  # examples tokenised at once; bounds the memory held as Python objects
+START, END = (EOS, BOS), (EOS,)
 
 
-@dataclass(frozen=True, slots=True)
-class Question:
+class Question(NamedTuple):
     """One relation, asked of one sentence. Without an event, its sequence ends with the prompt."""
 
     sentence: str
@@ -90,53 +90,26 @@ def tokenise(texts: Iterable[Text], tokenizer: Tokenizer, max_positions: int) ->
     )
 
 
-class _Pieces(dict[str, int]):
-    """Numbers distinct pieces of text, so that each is tokenised once."""
-
-    START, END = 0, 1
-
-    def __missing__(self, text: str) -> int:
-        self[text] = number = len(self) + 2
-        return number
-
-    def tokens(self, tokenizer: Tokenizer) -> Ragged:
-        return Ragged.of([[EOS, BOS], [EOS], *tokenizer.encode(list(self))])
-
-
 def _tokenise_chunk(texts: Sequence[Text], tokenizer: Tokenizer) -> Examples:
-    pieces = _Pieces()
-    contexts = [[piece for sentence in text.context for piece in (pieces[sentence], pieces.END)] for text in texts]
-    endings = [[] if text.ending is None else [pieces.START, pieces[text.ending], pieces.END] for text in texts]
+    sentences = tokenizer.encode_flat(sentence for text in texts for sentence in text.context)
+    closed = Ragged.zipped(sentences, Ragged.repeated(END, np.ones(len(sentences), bool)))
+
+    endings = tokenizer.encode_flat(text.ending or "" for text in texts)
+    has_ending = np.array([text.ending is not None for text in texts])
+
     questions = [question for text in texts for question in text.questions]
-    templates = {prompt: _cut_template(prompt) for prompt in {question.relation.prompt for question in questions}}
-    sentences = {sentence: sentence_in_prompt(sentence) for sentence in {question.sentence for question in questions}}
-    events = []
-    for question in questions:
-        head, before, after, tail = templates[question.relation.prompt]
-        event = [pieces.START, pieces[head], pieces[before + sentences[question.sentence] + after], pieces[tail]]
-        events.append(event if question.event is None else [*event, pieces[" " + question.event], pieces.END])
-    tokens = pieces.tokens(tokenizer)
+    prompts = tokenizer.encode_flat(question.relation.prompt_for(question.sentence) for question in questions)
+    events = tokenizer.encode_flat("" if question.event is None else " " + question.event for question in questions)
+    has_event = np.array([question.event is not None for question in questions], bool)
+    starts = Ragged.repeated(START, np.ones_like(has_event))
 
-    def join(sequences: list[list[int]]) -> Ragged:
-        numbers = Ragged.of(sequences)
-        return tokens.take(numbers.values).joined(numbers.lengths())
-
-    prompt_pieces = np.array([event[:4] for event in events], np.int64).reshape(-1, 4)
     return Examples(
-        contexts=join(contexts),
-        endings=join(endings),
-        events=join(events),
-        prompt_lengths=tokens.lengths(prompt_pieces).sum(axis=1),
+        contexts=closed.joined(np.array([len(text.context) for text in texts])),
+        endings=Ragged.zipped(Ragged.repeated(START, has_ending), endings, Ragged.repeated(END, has_ending)),
+        events=Ragged.zipped(starts, prompts, events, Ragged.repeated(END, has_event)),
+        prompt_lengths=len(START) + prompts.lengths(),
         event_counts=np.array([len(text.questions) for text in texts]),
     )
-
-
-def _cut_template(prompt: str) -> tuple[str, str, str, str]:
-    """Cuts a prompt before the spaces nearest to its sentence: no token spans such a cut."""
-    match = re.fullmatch(rf"(.*?)( ?[^ ]*){SENTENCE_SLOT}(\S*)(.*)", prompt, re.DOTALL)
-    if match is None:
-        raise UserError(f"The prompt {prompt!r} lacks {SENTENCE_SLOT}.")
-    return match[1], match[2], match[3], match[4]
 
 
 def _check_lengths(examples: Examples, texts: Sequence[Text], max_positions: int) -> None:

@@ -22,6 +22,17 @@ class Ragged:
         lengths = np.concatenate([np.diff(part.offsets) for part in parts])
         return cls(np.concatenate([part.values for part in parts]), offsets_of(lengths))
 
+    @classmethod
+    def repeated(cls, values: Sequence[int], where: np.ndarray) -> "Ragged":
+        """A sequence for each of `where`: `values` if it is true, or else nothing."""
+        return cls(np.tile(np.array(values, np.int32), where.sum()), offsets_of(where * len(values)))
+
+    @classmethod
+    def zipped(cls, *parts: "Ragged") -> "Ragged":
+        """Joins the first sequence of every part, then the second of every part, and so on."""
+        order = np.arange(len(parts) * len(parts[0])).reshape(len(parts), -1).T.ravel()
+        return cls.concatenate(parts).take(order).joined(np.full(len(parts[0]), len(parts)))
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
@@ -43,11 +54,11 @@ class Ragged:
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    np.add.accumulate(lengths, out=offsets[1:])
     return offsets
 
 
-def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def spans(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
     """range(start, start + length) for each pair, end to end."""
     offsets = offsets_of(lengths)
-    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    return (starts - offsets[:-1]).repeat(lengths) + np.arange(offsets[-1])

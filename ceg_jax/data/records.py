@@ -1,5 +1,6 @@
 """What the readers produce and the rest of the package passes around."""
 
+import functools
 from dataclasses import dataclass, field
 
 from ceg_jax.errors import UserError
@@ -26,6 +27,8 @@ class Relation:
     prompt: str  # holds SENTENCE_SLOT once
 
     def prompt_for(self, sentence: str) -> str:
+        if SENTENCE_SLOT not in self.prompt:
+            raise UserError(f"The prompt {self.prompt!r} lacks {SENTENCE_SLOT}.")
         return self.prompt.replace(SENTENCE_SLOT, sentence_in_prompt(sentence))
 
 
@@ -57,6 +60,7 @@ class Prediction:
     samples: tuple[str, ...] = ()  # every sampled ending, when sampling
 
 
+@functools.lru_cache(maxsize=1)  # every relation asks about the same sentence in turn
 def sentence_in_prompt(sentence: str) -> str:
     """Strips a sentence and drops its trailing punctuation, as the authors' release does."""
     sentence = sentence.strip()

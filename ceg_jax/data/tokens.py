@@ -1,17 +1,24 @@
 """BART's tokenizer: no special tokens added, and none read out of users' text."""
 
+import collections
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import numpy as np
 import tokenizers
 
+from ceg_jax.data.ragged import Ragged
 from ceg_jax.errors import UserError
 
 BOS, PAD, EOS = 0, 1, 2
 SPECIAL_TOKENS = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
 # The release decodes with transformers 4, which closes these gaps.
 _LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)")
+# Cuts a text before each space that leads a word. BART's pre-tokenizer cuts there too, so no token spans the cut.
+_WORD = re.compile(r".[^ ]*(?: (?!\S)[^ ]*)*", re.DOTALL)
+_WHOLE_TEXT = re.compile(r".+", re.DOTALL)
 
 
 class Tokenizer:
@@ -23,6 +30,11 @@ class Tokenizer:
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = tokenizers.decoders.ByteLevel()
         self._backend = backend
+        added = backend.get_added_tokens_decoder().values()
+        spans_words = any(
+            not token.special and (" " in token.content or token.lstrip or token.rstrip) for token in added
+        )
+        self._piece = _WHOLE_TEXT if spans_words else _WORD
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
@@ -44,6 +56,16 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_flat(self, texts: Iterable[str]) -> Ragged:
+        """The tokens that `encode` gives, several times sooner: each distinct word is tokenised once."""
+        number_of = collections.defaultdict[str, int](itertools.count().__next__)
+        numbers, counts = list[int](), list[int]()
+        for words in map(self._piece.findall, texts):
+            numbers += map(number_of.__getitem__, words)
+            counts.append(len(words))
+        tokens = Ragged.of(self.encode(list(number_of)))
+        return tokens.take(np.array(numbers, np.int64)).joined(np.array(counts, np.int64))
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         texts = self._backend.decode_batch(sequences, skip_special_tokens=True)

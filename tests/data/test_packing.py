@@ -3,6 +3,7 @@ import itertools
 import jax
 import numpy as np
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,6 +15,7 @@ from ceg_jax.data.packing import NOTHING, fill_rows
 from ceg_jax.data.ragged import Ragged
 from ceg_jax.data.records import Relation
 from ceg_jax.data.relations import PAPER_RELATIONS
+from ceg_jax.data.tokens import Tokenizer
 from tests import tiny
 
 TOKENIZER = tiny.tokenizer()
@@ -83,6 +85,17 @@ def test_a_prompt_joined_from_pieces_has_the_tokens_of_the_whole(sentence, promp
     text = Text(["Hello."], [Question(sentence + "x.", relation, "an event")], None, "here")
     whole, event = TOKENIZER.encode([relation.prompt_for(sentence + "x."), " an event"])
     assert tokenise([text], TOKENIZER, 1024).events[0].tolist() == [2, 0, *whole, *event, 2]
+
+
+@pytest.mark.parametrize("added", [[], ["a b"], [tokenizers.AddedToken("a", rstrip=True)]])
+def test_tokenising_word_by_word_gives_the_tokens_of_the_whole_text(added):
+    texts = ["".join(letters) for size in range(6) for letters in itertools.product("ab '\t\xa0", repeat=size)]
+    backend = tokenizers.ByteLevelBPETokenizer()
+    backend.train_from_iterator(texts, 2000, 1, False)  # so that it has tokens for runs of spaces too
+    backend.add_tokens(added)
+    tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(backend.to_str()))
+    flat = tokenizer.encode_flat(texts)
+    assert [flat[index].tolist() for index in range(len(flat))] == tokenizer.encode(texts)
 
 
 def test_special_tokens_in_a_story_stay_text():

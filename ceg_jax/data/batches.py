@@ -73,7 +73,8 @@ class Packer:
     def deal(self, stories: np.ndarray) -> np.ndarray:
         """[steps, stories] to [steps, packs, stories a pack]: by size, back and forth, so that packs come out even."""
         packs, per_pack = self.division.packs, self.division.stories_per_pack
-        stories = np.pad(stories, [(0, 0), (0, packs * per_pack - stories.shape[1])], constant_values=NOTHING)
+        if gaps := packs * per_pack - stories.shape[1]:
+            stories = np.pad(stories, [(0, 0), (0, gaps)], constant_values=NOTHING)
         size = self.sizes.event_tokens[stories] + self.sizes.context_tokens[stories]
         rounds = np.take_along_axis(stories, np.argsort(-size, kind="stable"), axis=1).reshape(-1, per_pack, packs)
         rounds[:, 1::2] = rounds[:, 1::2, ::-1]

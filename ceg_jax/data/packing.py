@@ -4,6 +4,7 @@ A *pack* is the rows of a few stories. Masks keep its sequences and its stories 
 depend on its neighbours. Every array has the pack as its first axis, which is the axis that devices share out.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -63,7 +64,7 @@ class Members:
     @property
     def numbers(self) -> np.ndarray:
         """Each sequence's number in its pack."""
-        return np.arange(len(self.packs)) - np.searchsorted(self.packs, self.packs)
+        return np.arange(len(self.packs)) - self.packs.searchsorted(self.packs)
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,9 @@ class Placement:
 
     @classmethod
     def in_rows(cls, members: Members, lengths: np.ndarray, row_length: int) -> "Placement":
-        cuts = np.flatnonzero(np.diff(members.packs)) + 1
-        starts = [start for part in np.split(lengths, cuts) for start in fill_rows(part.tolist(), row_length)]
+        sizes, starts = lengths.tolist(), list[int]()
+        for count in np.bincount(members.packs).tolist():
+            starts += fill_rows(sizes[len(starts) : len(starts) + count], row_length)
         return cls(members, lengths, np.array(starts, np.int64), row_length)
 
     @classmethod
@@ -93,11 +95,12 @@ class Placement:
     def fill(self, values: np.ndarray, packs: int, rows: int, padding: int = PAD) -> Tokens:
         """Lays out `values`: the members' tokens, end to end."""
         shape = (packs, rows, self.row_length)
-        slots = spans(self.members.packs * rows * self.row_length + self.starts, self.lengths)
+        positions = spans(0, self.lengths)
+        slots = (self.members.packs * (rows * self.row_length) + self.starts).repeat(self.lengths) + positions
         return Tokens(
             ids=_scatter(shape, slots, values, padding),
             layout=Layout(
-                positions=_scatter(shape, slots, spans(np.zeros_like(self.starts), self.lengths), 0),
+                positions=_scatter(shape, slots, positions, 0),
                 sequences=_scatter(shape, slots, self.members.numbers.repeat(self.lengths), NOTHING),
                 stories=_scatter(shape, slots, self.members.stories.repeat(self.lengths), NOTHING),
             ),
@@ -105,13 +108,15 @@ class Placement:
 
     def labels(self, sequences: Ragged, first_labelled: np.ndarray | int, packs: int, size: int) -> Labels:
         """Labels each slot from `first_labelled` on with the next token. The closing </s> is labelled </s> again."""
-        next_tokens = np.roll(sequences.values, -1)
+        next_tokens = np.empty_like(sequences.values)
+        next_tokens[:-1] = sequences.values[1:]
         next_tokens[sequences.offsets[1:] - 1] = EOS
         counts = self.lengths - first_labelled
-        places = spans(self.members.packs * size + _running_total_in_pack(self.members, counts), counts)
-        targets = next_tokens[spans(sequences.offsets[:-1] + first_labelled, counts)]
+        numbers = spans(0, counts)
+        places = (self.members.packs * size + _running_total_in_pack(self.members, counts)).repeat(counts) + numbers
+        targets = next_tokens[(sequences.offsets[:-1] + first_labelled).repeat(counts) + numbers]
         return Labels(
-            slots=_scatter((packs, size), places, spans(self.starts + first_labelled, counts), 0),
+            slots=_scatter((packs, size), places, (self.starts + first_labelled).repeat(counts) + numbers, 0),
             targets=_scatter((packs, size), places, targets, NOTHING),
         )
 
@@ -154,11 +159,11 @@ def round_up(value: Any, multiple: int) -> Any:
 
 
 def _running_total_in_pack(members: Members, lengths: np.ndarray) -> np.ndarray:
-    before = np.cumsum(lengths) - lengths
-    return before - before[np.searchsorted(members.packs, members.packs)]
+    before = lengths.cumsum() - lengths
+    return before - before[members.packs.searchsorted(members.packs)]
 
 
 def _scatter(shape: tuple[int, ...], slots: np.ndarray, values: np.ndarray, padding: int) -> np.ndarray:
-    array = np.full(shape, padding, np.int32)
-    array.reshape(-1)[slots] = values
-    return array
+    array = np.full(math.prod(shape), padding, np.int32)
+    array[slots] = values
+    return array.reshape(shape)

@@ -14,15 +14,25 @@ JAX_THAT_KNOWS_THE_FLAGS = ((0, 10), (0, 11))  # XLA aborts on a flag that it do
 
 def configure() -> None:
     """Call it before JAX's first computation."""
-    if jax.__version_info__[:2] in JAX_THAT_KNOWS_THE_FLAGS and CPU_FLAGS not in os.environ.get("XLA_FLAGS", ""):
+    if _knows_the_flags() and CPU_FLAGS not in os.environ.get("XLA_FLAGS", ""):
         os.environ["XLA_FLAGS"] = f"{CPU_FLAGS} {os.environ.get('XLA_FLAGS', '')}".strip()
     _keep_compiled_programs()
+
+
+def keeping_barriers() -> dict[str, str]:
+    """Compiler options. XLA's CPU backend otherwise drops optimisation barriers before it fuses loops."""
+    on_cpu = jax.default_backend() == "cpu"
+    return {"xla_disable_hlo_passes": "cse_barrier_expander"} if on_cpu and _knows_the_flags() else {}
 
 
 def release_freed_memory() -> None:
     """Compiling and loading leave gigabytes that glibc holds on to, and that a step's one large buffer cannot reuse."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _knows_the_flags() -> bool:
+    return jax.__version_info__[:2] in JAX_THAT_KNOWS_THE_FLAGS
 
 
 def _keep_compiled_programs() -> None:

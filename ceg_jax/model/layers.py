@@ -9,10 +9,11 @@ from flax import struct
 from jax import Array
 
 from ceg_jax.model.config import Compute, ModelConfig
+from ceg_jax.model.cpu_hints import for_each_token, recomputed
 from ceg_jax.model.dropout import Dropout
-from ceg_jax.model.products import for_each_token, product
+from ceg_jax.model.layer_norm import LayerNorm
+from ceg_jax.model.products import product
 
-LAYER_NORM_EPSILON = 1e-5
 MASKED = -1e30  # finite, so that a row of padding gives no NaN
 INITIAL_WEIGHTS = nn.initializers.normal(0.02)
 
@@ -32,22 +33,6 @@ class Dense(nn.Module):
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         y = product("ti,io->to", x.reshape(-1, x.shape[-1]), kernel, self.compute)
         return (y + for_each_token(bias, len(y))).astype(y.dtype).reshape(*x.shape[:-1], -1)
-
-
-class LayerNorm(nn.Module):
-    """PyTorch's epsilon and two-pass variance, in float32 whatever the compute type."""
-
-    compute: Compute
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
-        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
-        y = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
-        y -= y.mean(axis=-1, keepdims=True)
-        y *= jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + LAYER_NORM_EPSILON)
-        y = y * for_each_token(scale, len(y)) + for_each_token(bias, len(y))
-        return y.astype(self.compute.dtype).reshape(x.shape)
 
 
 @struct.dataclass
@@ -92,7 +77,7 @@ class FeedForward(nn.Module):
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
         bart, compute = self.config.bart, self.config.compute
-        activation = {"gelu": gelu, "relu": jax.nn.relu}[bart.activation_function]
+        activation = {"gelu": recomputed(gelu), "relu": jax.nn.relu}[bart.activation_function]
         hidden = activation(Dense(self.hidden, compute, name="up")(x).astype(jnp.float32))
         hidden = Dropout(bart.activation_dropout)(hidden, train).astype(x.dtype)
         return Dense(bart.d_model, compute, name="down")(hidden)

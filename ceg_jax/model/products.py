@@ -17,14 +17,6 @@ def product(spec: str, left: Array, right: Array, compute: Compute, dtype: str |
     return _half_product(spec, dtype or compute.dtype, left, right)
 
 
-def for_each_token(vector: Array, tokens: int) -> Array:
-    """Broadcasts a bias or a scale to [tokens, width]."""
-    if jax.default_backend() == "cpu":
-        # As a product, its gradient is a product too: XLA's CPU takes twenty times longer to sum over rows.
-        return jnp.einsum("t,w->tw", jnp.ones(tokens), vector)
-    return vector
-
-
 def rounded_weights(params: Any, compute: Compute) -> Any:
     """Rounds the layers' matrices once, where decoding would otherwise round them at every token."""
     return jax.tree.map_with_path(

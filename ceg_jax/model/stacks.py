@@ -9,7 +9,8 @@ from jax import Array
 from ceg_jax.data.packing import Layout
 from ceg_jax.model.config import ModelConfig
 from ceg_jax.model.dropout import Dropout
-from ceg_jax.model.layers import INITIAL_WEIGHTS, DecoderLayer, EncoderLayer, KeyValues, LayerNorm
+from ceg_jax.model.layer_norm import LayerNorm
+from ceg_jax.model.layers import INITIAL_WEIGHTS, DecoderLayer, EncoderLayer, KeyValues
 
 POSITION_OFFSET = 2  # BART never reads the first two rows of its position tables
 

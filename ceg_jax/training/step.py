@@ -76,7 +76,7 @@ def make_step(loss: LossFunction, recipe: Recipe, mesh: Mesh, *, micro_batches: 
         state = TrainState(state.step + 1, optax.apply_updates(state.params, updates), optimiser)
         return jax.lax.with_sharding_constraint(state, shardings), outcome
 
-    return jax.jit(step, donate_argnums=0)
+    return jax.jit(step, donate_argnums=0, compiler_options=runtime.keeping_barriers())
 
 
 class Programs:

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from ceg_jax.model import ceg as network
-from ceg_jax.model import layers, stacks
+from ceg_jax.model import layer_norm, layers, stacks
 from ceg_jax.model.saved import save_model
 from ceg_jax.pipeline import parity
 from ceg_jax.pytorch.twin_client import ask_twin
@@ -15,7 +15,7 @@ pytest.importorskip("transformers")
 STORIES = tiny.STORIES[:2]  # the twin needs as many events in each
 FAULTS = {
     "approximate GELU": (layers, "gelu", jax.nn.gelu),
-    "LayerNorm epsilon of 1e-6": (layers, "LAYER_NORM_EPSILON", 1e-6),
+    "LayerNorm epsilon of 1e-6": (layer_norm, "EPSILON", 1e-6),
     "position offset of 1": (stacks, "POSITION_OFFSET", 1),
     "stopped gradient between the decoders": (
         network.CEG,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -21,9 +22,9 @@ def computed_once(x: Array) -> Array:
     return jax.lax.optimization_barrier(x) if _on_cpu() else x
 
 
-def recomputed(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """The backward pass keeps only the function's input."""
-    return jax.checkpoint(function) if _on_cpu() else function
+def recomputed(function: Callable[[nn.Module, Array], Array]) -> Callable[[nn.Module, Array], Array]:
+    """Keeps only the input for the backward pass. A CPU's compiler does not trade time for memory by itself."""
+    return nn.remat(function) if _on_cpu() else function
 
 
 def _on_cpu() -> bool:

@@ -77,10 +77,13 @@ class FeedForward(nn.Module):
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
         bart, compute = self.config.bart, self.config.compute
-        activation = {"gelu": recomputed(gelu), "relu": jax.nn.relu}[bart.activation_function]
-        hidden = activation(Dense(self.hidden, compute, name="up")(x).astype(jnp.float32))
-        hidden = Dropout(bart.activation_dropout)(hidden, train).astype(x.dtype)
-        return Dense(bart.d_model, compute, name="down")(hidden)
+        activation = {"gelu": gelu, "relu": jax.nn.relu}[bart.activation_function]
+
+        def narrow(_: nn.Module, hidden: Array) -> Array:
+            hidden = Dropout(bart.activation_dropout)(activation(hidden.astype(jnp.float32)), train)
+            return Dense(bart.d_model, compute, name="down")(hidden.astype(x.dtype))
+
+        return recomputed(narrow)(self, Dense(self.hidden, compute, name="up")(x))
 
 
 class EncoderLayer(nn.Module):

@@ -31,10 +31,8 @@ class Tokenizer:
         backend.decoder = tokenizers.decoders.ByteLevel()
         self._backend = backend
         added = backend.get_added_tokens_decoder().values()
-        spans_words = any(
-            not token.special and (" " in token.content or token.lstrip or token.rstrip) for token in added
-        )
-        self._piece = _WHOLE_TEXT if spans_words else _WORD
+        customised = backend.normalizer is not None or not all(token.special for token in added)
+        self._piece = _WHOLE_TEXT if customised else _WORD
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":

@@ -23,28 +23,25 @@ class LayerNorm(nn.Module):
         return computed_once(y.astype(self.compute.dtype)).reshape(x.shape)
 
 
-@jax.custom_vjp
+@jax.custom_jvp
 def standardise(x: Array) -> Array:
-    """Gives each row mean 0 and variance 1. Its gradient is written out, so that it needs the result and not `x`."""
-    return _forward(x)[0]
+    """Gives each row mean 0 and variance 1. Its derivative is written out, so that it needs the result and not `x`."""
+    return _with_inverse_deviation(x)[0]
 
 
-def _forward(x: Array) -> tuple[Array, tuple[Array, Array]]:
+@standardise.defjvp
+def _derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    y, inverse_deviation = _with_inverse_deviation(*primals)
+    change = computed_once(*tangents) * inverse_deviation
+    return y, computed_once(change - _mean(change) - y * _mean(change * y))
+
+
+def _with_inverse_deviation(x: Array) -> tuple[Array, Array]:
     x = computed_once(x)
     centred = x - _mean(x)
     inverse_deviation = jax.lax.rsqrt(_mean(jnp.square(centred)) + EPSILON)
-    y = computed_once(centred * inverse_deviation)
-    return y, (y, inverse_deviation)
-
-
-def _backward(saved: tuple[Array, Array], gradient: Array) -> tuple[Array]:
-    y, inverse_deviation = saved
-    gradient = computed_once(gradient)
-    return (computed_once(inverse_deviation * (gradient - _mean(gradient) - y * _mean(gradient * y))),)
+    return computed_once(centred * inverse_deviation), inverse_deviation
 
 
 def _mean(rows: Array) -> Array:
     return rows.mean(axis=-1, keepdims=True)
-
-
-standardise.defvjp(_forward, _backward)

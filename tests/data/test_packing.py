@@ -80,19 +80,21 @@ def test_a_batch_unpacks_to_its_stories_however_it_is_divided(stories, devices, 
     st.text(" ab.'\"é!1\t😀", min_size=1, max_size=20),
     st.sampled_from([r.prompt for r in PAPER_RELATIONS] + ["<sentence>", "why (<sentence>)? so", "a  <sentence>'s  b"]),
 )
-def test_a_prompt_joined_from_pieces_has_the_tokens_of_the_whole(sentence, prompt):
+def test_an_events_sequence_has_the_tokens_of_its_whole_prompt(sentence, prompt):
     relation = Relation("name", "type", prompt)
     text = Text(["Hello."], [Question(sentence + "x.", relation, "an event")], None, "here")
     whole, event = TOKENIZER.encode([relation.prompt_for(sentence + "x."), " an event"])
     assert tokenise([text], TOKENIZER, 1024).events[0].tolist() == [2, 0, *whole, *event, 2]
 
 
-@pytest.mark.parametrize("added", [[], ["a b"], [tokenizers.AddedToken("a", rstrip=True)]])
-def test_tokenising_word_by_word_gives_the_tokens_of_the_whole_text(added):
+@pytest.mark.parametrize(("added", "strips"), [([], False), (["a b"], False), (["b"], False), ([], True)])
+def test_tokenising_word_by_word_gives_the_tokens_of_the_whole_text(added, strips):
     texts = ["".join(letters) for size in range(6) for letters in itertools.product("ab '\t\xa0", repeat=size)]
     backend = tokenizers.ByteLevelBPETokenizer()
     backend.train_from_iterator(texts, 2000, 1, False)  # so that it has tokens for runs of spaces too
     backend.add_tokens(added)
+    if strips:
+        backend.normalizer = tokenizers.normalizers.Strip()
     tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(backend.to_str()))
     flat = tokenizer.encode_flat(texts)
     assert [flat[index].tolist() for index in range(len(flat))] == tokenizer.encode(texts)

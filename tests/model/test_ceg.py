@@ -45,6 +45,18 @@ def test_the_ending_loss_reaches_the_inference_decoder_only_through_states(memor
     assert (float(optax.tree.norm(gradients["inference_decoder"])) > 0) == flows
 
 
+def test_forward_and_reverse_derivatives_of_the_loss_agree():
+    spec = tiny.spec()
+    params, batch = tiny.params(spec.config), tiny.batch(spec)
+
+    def loss(params):
+        return losses(spec.config, params, batch).total
+
+    gradients = jax.jit(jax.grad(loss))(params)
+    _, along_the_gradient = jax.jit(functools.partial(jax.jvp, loss))((params,), (gradients,))
+    np.testing.assert_allclose(along_the_gradient, optax.tree.norm(gradients) ** 2, rtol=1e-4)
+
+
 def test_a_subset_of_relations_keeps_each_event_with_its_own_prompt():
     spec = dataclasses.replace(tiny.spec(), relations=tiny.RELATIONS[2:])
     events = tiny.batch(spec, tiny.STORIES[:1]).events

@@ -26,7 +26,7 @@ def keeping_barriers() -> dict[str, str]:
 
 
 def release_freed_memory() -> None:
-    """Compiling and loading leave gigabytes that glibc holds on to, and that a step's one large buffer cannot reuse."""
+    """Compiling, loading and saving leave gigabytes that glibc holds on to, and that a step's buffer cannot reuse."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

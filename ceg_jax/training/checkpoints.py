@@ -1,5 +1,6 @@
 """Saving and restoring the train state. A checkpoint restores on any mesh."""
 
+import functools
 import logging
 import shutil
 from pathlib import Path
@@ -77,7 +78,11 @@ def _set_aside(path: Path) -> None:
     path.rename(aside)
 
 
-@jax.jit
 def _checksum(state: TrainState) -> jax.Array:
     """A wrapping sum of the bits, which is the same on every mesh."""
-    return jnp.stack([jax.lax.bitcast_convert_type(array, jnp.uint32).sum() for array in jax.tree.leaves(state)]).sum()
+    return functools.reduce(_add_bits, jax.tree.leaves(state), jnp.uint32(0))
+
+
+@jax.jit  # one array at a time: a program over the whole state would hold a copy of it
+def _add_bits(total: jax.Array, array: jax.Array) -> jax.Array:
+    return total + jax.lax.bitcast_convert_type(array, jnp.uint32).sum()

@@ -200,6 +200,7 @@ class _Training:
         if self.history:
             self.history.sync()
         self.checkpoints.save(step, self.state)
+        runtime.release_freed_memory()
         self.saved_step, self.saved_at, self.asked_to_save = step, time.perf_counter(), False
 
     def _evaluate(self, step: int) -> None:

@@ -56,12 +56,8 @@ def test_kept_values_are_scaled_and_the_gradient_has_the_same_mask():
 
 def test_every_use_of_dropout_has_a_key_of_its_own_even_in_the_encoders_second_pass(monkeypatch):
     spec, keys = tiny.spec(), []
-    monkeypatch.setattr(dropout, "_drop", lambda x, key, rate: keys.append(key) or x)
+    monkeypatch.setattr(dropout, "_drop", lambda x, key, rate: jax.debug.callback(keys.append, key) or x)
     batch = tiny.batch(spec)
-
-    @jax.jit
-    def used(params):
-        losses(spec.config, params, batch, jax.random.key(0))
-        return keys
-
-    assert len({tuple(key.tolist()) for key in used(tiny.params(spec.config))}) == 2 * 5 + 2 * 7
+    jax.jit(lambda params: losses(spec.config, params, batch, jax.random.key(0)))(tiny.params(spec.config))
+    jax.effects_barrier()
+    assert len({tuple(key.tolist()) for key in keys}) == 2 * 5 + 2 * 7

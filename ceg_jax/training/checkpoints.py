@@ -1,6 +1,5 @@
 """Saving and restoring the train state. A checkpoint restores on any mesh."""
 
-import functools
 import logging
 import shutil
 from pathlib import Path
@@ -80,7 +79,11 @@ def _set_aside(path: Path) -> None:
 
 def _checksum(state: TrainState) -> jax.Array:
     """A wrapping sum of the bits, which is the same on every mesh."""
-    return functools.reduce(_add_bits, jax.tree.leaves(state), jnp.uint32(0))
+    total = jnp.uint32(0)
+    for array in jax.tree.leaves(state):
+        # A long queue of programs that exchange data deadlocks XLA's CPU devices.
+        total = _add_bits(total, array).block_until_ready()
+    return total
 
 
 @jax.jit  # one array at a time: a program over the whole state would hold a copy of it

@@ -13,7 +13,6 @@ def get_config(variant: str = "ceg") -> ConfigDict:
     config.data.max_dev_stories = 64
     config.data.max_test_stories = 64
     config.joint.epochs = 1
-    config.joint.evals_per_epoch = 2
     config.joint.checkpoint_every = 32
     config.decode.batch_size = 16
     config.update_from_flattened_dict(VARIANTS[variant])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 
 from ceg_jax import runtime, sharding
 from ceg_jax.data.batches import Division
@@ -17,7 +18,7 @@ from ceg_jax.training.step import make_step
 from tests import tiny
 
 # devices, fsdp, micro-batch size, rematerialisation
-MESHES = [(1, 1, 1, True), (2, 1, 0, False), (2, 2, 1, False), (8, 1, 0, False), (8, 8, 0, True)]
+MESHES = [(1, 1, 1, True), (2, 2, 1, False), (8, 2, 0, False), (8, 1, 0, False), (8, 8, 0, True)]
 
 
 def setup(devices=1, fsdp=1, micro_batch_size=0, remat=False, dtype="float32"):
@@ -35,10 +36,11 @@ def train(*mesh, steps=3, **options):
     for _ in range(steps):
         before, (state, outcome) = state, compiled(state, *inputs)
         found.append((float(outcome.loss), float(outcome.gradient_norm)))
-    arrays = jax.tree.leaves(state)
+    arrays = [array for array in jax.tree.leaves(state) if array.ndim == 2]
     return {
         "losses": found,
         "params": sharding.to_host(state.params),
+        "moments": sharding.to_host([optax.tree.get(state.optimiser, name) for name in ("mu", "nu")]),
         "share": sum(array.addressable_shards[0].data.size for array in arrays) / sum(array.size for array in arrays),
         "donated": all(array.is_deleted() for array in jax.tree.leaves(before.params)),
         "program": compiled.as_text(),

@@ -9,12 +9,12 @@ import sys
 import jax
 import numpy as np
 import pytest
-from flax.traverse_util import flatten_dict
 
 from ceg_jax import sharding
 from ceg_jax.data.packing import Members
 from ceg_jax.decoding import inputs, programs
 from ceg_jax.decoding.search import Strategy
+from ceg_jax.model import cpu_hints, products
 from ceg_jax.model.ceg import losses
 from ceg_jax.pipeline import texts
 from ceg_jax.training.state import Recipe, initial_state
@@ -40,13 +40,18 @@ def plain():
 @pytest.mark.parametrize("mesh", MESHES)
 def test_losses_and_weights_agree_across_meshes_micro_batches_and_rematerialisation(on_meshes, plain, mesh):
     np.testing.assert_allclose(on_meshes[mesh]["losses"], plain["losses"], rtol=1e-5)
-    for name, expected in flatten_dict(plain["params"]).items():
-        if name[-2:] != ("key", "bias"):  # their true gradient is zero, so Adam amplifies noise
-            np.testing.assert_allclose(flatten_dict(on_meshes[mesh]["params"])[name], expected, atol=2e-5)
+    for found, expected in zip(*(jax.tree.leaves(run["moments"]) for run in (on_meshes[mesh], plain)), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+    # Adam divides by the gradient's size, so it magnifies the rounding of a gradient near zero.
+    trees = on_meshes[mesh]["params"], plain["params"], plain["moments"][1]
+    for found, expected, squares in zip(*map(jax.tree.leaves, trees), strict=True):
+        sound = (squares == 0) | (squares > 1e-9 * squares.max())
+        assert sound.mean() > 0.9
+        np.testing.assert_allclose(found[sound], expected[sound], rtol=0, atol=2e-5)
 
 
 @pytest.mark.parametrize("mesh", MESHES)
-def test_each_device_holds_its_share_of_the_state_and_reuses_its_buffers(on_meshes, mesh):
+def test_each_device_holds_its_share_of_every_matrix_and_reuses_its_buffers(on_meshes, mesh):
     assert on_meshes[mesh]["share"] == pytest.approx(1 / mesh[1], rel=0.001)
     assert on_meshes[mesh]["donated"]
 
@@ -56,7 +61,14 @@ def test_only_gradients_and_scalars_cross_devices_in_data_parallel(on_meshes, pl
     assert not re.search(r" (all-gather|all-to-all|collective-permute|reduce-scatter)(-start)?\(", program)
     reduced = " ".join(re.findall(r" = (.*?) all-reduce(?:-start)?\(", program))
     sent = sum(math.prod(map(int, filter(None, shape.split(",")))) for shape in re.findall(r"\[([\d,]*)\]", reduced))
-    assert 0 < sent - sum(array.size for array in jax.tree.leaves(plain["params"])) <= 8
+    assert 0 < sent - sum(array.size for array in jax.tree.leaves(plain["moments"][1]) if array.any()) <= 8
+
+
+@pytest.mark.parametrize("mesh", [(2, 2, 1, False), (8, 8, 0, True)])
+def test_fsdp_gathers_weights_and_scatters_their_gradients(on_meshes, mesh):
+    program = on_meshes[mesh]["program"]
+    assert " all-gather(" in program and " reduce-scatter(" in program
+    assert not re.search(r"\[\d+,\d+\]", " ".join(re.findall(r" = (.*?) all-reduce\(", program)))
 
 
 def test_a_bfloat16_runs_loss_follows_float32s():
@@ -82,8 +94,8 @@ def test_the_rate_warms_up_and_falls_as_in_transformers():
     np.testing.assert_allclose(Recipe(1e-4, 100, warmup_ratio=0.06).rate(np.arange(100)), expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("platform", "backend"), [("cuda", "gpu"), ("tpu", "tpu")])
-def test_the_step_and_the_search_lower_for_accelerators(platform, backend, monkeypatch):
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_step_and_the_search_lower_for_accelerators(platform, monkeypatch, traced_anew):
     step, state, step_inputs = setup(micro_batch_size=2, remat=True, dtype="bfloat16")
     spec, stories = tiny.spec(), Members.of_stories(np.array([[0]]))
     examples = texts.examples_of([texts.for_generation(tiny.STORIES[0], spec)], spec)
@@ -99,7 +111,8 @@ def test_the_step_and_the_search_lower_for_accelerators(platform, backend, monke
             for strategy in (Strategy(9, beams=4, no_repeat_ngram=2), Strategy(9, top_p=0.9))
         ]
 
-    monkeypatch.setattr(jax, "default_backend", lambda: backend)  # so that the accelerator's own branches are traced
+    for module in (cpu_hints, products):
+        monkeypatch.setattr(module, "on_cpu", lambda: False)  # so that the accelerator's own branches are traced
     for function, arguments in ((step, (state, *step_inputs)), (jax.jit(search), (state.params,))):
         exported = jax.export.export(function, platforms=[platform])(*arguments)
         assert exported.platforms == (platform,)

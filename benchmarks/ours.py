@@ -23,6 +23,7 @@ from ceg_jax.model.flops import training_flops
 from ceg_jax.model.products import rounded_weights
 from ceg_jax.training.ceiling import matmul_rates
 from ceg_jax.training.feed import prefetch
+from ceg_jax.training.fusion import checked_fusion
 from ceg_jax.training.state import Recipe, initial_state
 from ceg_jax.training.step import Programs, divide, make_step
 
@@ -36,7 +37,7 @@ def run(job: Job) -> Result:
 
 
 def _train(job: Job, config: ModelConfig, examples: Examples, mesh: Mesh) -> Result:
-    division = divide(examples, job.batch_size, mesh, job.micro_batch_size)
+    config, division = checked_fusion(config, mesh), divide(examples, job.batch_size, mesh, job.micro_batch_size)
     packer, steps = Packer(examples, division), STEPS_OF_A_REAL_RUN
     shapes = Batches(packer, batch_size=job.batch_size, epochs=steps, seed=0, max_steps=steps).shapes
     stories, recipe = job.stories(len(examples)), Recipe(4e-5, steps)

@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -19,10 +20,13 @@ def configure() -> None:
     _keep_compiled_programs()
 
 
-def keeping_barriers() -> dict[str, str]:
-    """Compiler options. XLA's CPU backend otherwise drops optimisation barriers before it fuses loops."""
-    on_cpu = jax.default_backend() == "cpu"
-    return {"xla_disable_hlo_passes": "cse_barrier_expander"} if on_cpu and _knows_the_flags() else {}
+def compiler_options(platform: str) -> dict[str, Any]:
+    if platform == "tpu" or not _knows_the_flags():
+        return {}
+    if platform == "cpu":  # it otherwise drops optimisation barriers before it fuses loops
+        return {"xla_disable_hlo_passes": "cse_barrier_expander"}
+    # cuBLAS's products need no compiling, and add a bias for free unless XLA merges them.
+    return {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
 
 
 def release_freed_memory() -> None:

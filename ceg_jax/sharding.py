@@ -19,7 +19,7 @@ from ceg_jax.errors import UserError
 
 log = logging.getLogger(__name__)
 
-AXES = ("data", "fsdp")
+DATA, FSDP = AXES = ("data", "fsdp")
 BY_PACK = PartitionSpec(AXES)
 
 
@@ -60,6 +60,10 @@ def local_mesh() -> Mesh:
     return make_mesh(devices=jax.local_devices())
 
 
+def platform_of(mesh: Mesh) -> str:
+    return mesh.devices.flat[0].platform
+
+
 def log_devices(mesh: Mesh) -> None:
     platform = jax.default_backend()
     log.info(
@@ -75,11 +79,11 @@ def log_devices(mesh: Mesh) -> None:
 
 
 def state_shardings(shapes: Any, mesh: Mesh) -> Any:
-    """Splits each array over the fsdp axis, along its longest axis that divides."""
+    """Splits each matrix over the fsdp axis, along its longest axis that divides."""
 
     def sharding(array: Any) -> NamedSharding:
         divisible = [axis for axis, size in enumerate(array.shape) if size % mesh.shape["fsdp"] == 0]
-        if mesh.shape["fsdp"] == 1 or not divisible:
+        if mesh.shape["fsdp"] == 1 or len(array.shape) < 2 or not divisible:
             return NamedSharding(mesh, PartitionSpec())
         axis = max(divisible, key=lambda axis: array.shape[axis])
         return NamedSharding(mesh, PartitionSpec(*[None] * axis, "fsdp"))

@@ -7,6 +7,6 @@ from ceg_jax import load_config
 
 def get_config() -> ConfigDict:
     config = load_config("gpu_80gb")
-    config.joint.micro_batch_size = 16
+    config.joint.micro_batch_size = 32
     config.decode.batch_size = 64
     return config

@@ -11,7 +11,6 @@ def get_config() -> ConfigDict:
     config.teacher.batch_size = 32
     config.teacher.learning_rate = 2e-4
     config.joint.batch_size = 64
-    config.joint.micro_batch_size = 32
     config.joint.learning_rate = 1.6e-4  # the paper's, times the square root of the batch's growth
     config.joint.warmup_ratio = 0.02
     config.joint.checkpoint_every = 1000

@@ -46,6 +46,16 @@ def as_the_commands_run():
 
 
 @pytest.fixture
+def traced_anew():
+    """A layer is traced once, so a patch would miss it, or outlive its test."""
+    import jax
+
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
 def ceg(capsys):
     """Runs a command in this process, and returns its status, standard output and standard error."""
     from ceg_jax.cli import main

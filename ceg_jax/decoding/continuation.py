@@ -9,9 +9,9 @@ from jax import Array
 
 from ceg_jax.data.packing import Tokens
 from ceg_jax.decoding.search import Found, Items, Strategy, search
+from ceg_jax.model.attention import KeyValues
 from ceg_jax.model.ceg import Params, embed
 from ceg_jax.model.config import ModelConfig
-from ceg_jax.model.layers import KeyValues
 from ceg_jax.model.loss import logits_of
 from ceg_jax.model.stacks import Decoder, States, causal, same_story
 

@@ -11,7 +11,7 @@ from jax import Array
 from ceg_jax.data.batches import Batch
 from ceg_jax.data.packing import Labels, Layout, Tokens
 from ceg_jax.model.config import ModelConfig
-from ceg_jax.model.layers import INITIAL_WEIGHTS
+from ceg_jax.model.dense import INITIAL_WEIGHTS
 from ceg_jax.model.loss import Losses, labelled_logits, token_loss
 from ceg_jax.model.stacks import Decoder, Encoder, States, concatenate
 

@@ -34,6 +34,7 @@ class Compute:
     dtype: str = "float32"
     precision: str = "default"
     remat: bool = False
+    fused: bool = False  # the kernels of `model.kernels`; they have no forward-mode derivative
 
 
 @dataclass(frozen=True)

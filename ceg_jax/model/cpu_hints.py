@@ -1,31 +1,36 @@
 """Ways to steer XLA's CPU backend. None changes a result, and an accelerator's compiler is left to itself."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+T = TypeVar("T")
+
 
 def for_each_token(vector: Array, tokens: int) -> Array:
     """Broadcasts a bias or a scale to [tokens, width]."""
     # As a product, its gradient is a product too: XLA's CPU takes twenty times longer to sum over rows.
-    return jnp.einsum("t,w->tw", jnp.ones(tokens), vector) if _on_cpu() else vector
+    return jnp.einsum("t,w->tw", jnp.ones(tokens), vector) if on_cpu() else vector
 
 
 def computed_once(x: Array) -> Array:
     """XLA would work out the residual stream anew, from far back, in each loop that reads it.
 
-    It takes effect in programs compiled with `runtime.keeping_barriers()`.
+    It takes effect in programs compiled with `runtime.compiler_options`.
     """
-    return jax.lax.optimization_barrier(x) if _on_cpu() else x
+    return jax.lax.optimization_barrier(x) if on_cpu() else x
 
 
-def recomputed(function: Callable[[nn.Module, Array], Array]) -> Callable[[nn.Module, Array], Array]:
+def recomputed(function: Callable[[nn.Module, Array], T]) -> Callable[[nn.Module, Array], T]:
     """Keeps only the input for the backward pass. A CPU's compiler does not trade time for memory by itself."""
-    return nn.remat(function) if _on_cpu() else function
+    return nn.remat(function) if on_cpu() else function
 
 
-def _on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+def on_cpu() -> bool:
+    """Whether the program being traced is for a CPU. Its mesh may be of devices that this machine lacks."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return (device.platform if device else jax.default_backend()) == "cpu"

@@ -1,41 +1,55 @@
 """Dropout whose random bits cost a few integer operations."""
 
+import functools
 import math
+import zlib
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
+from flax import struct
 from jax import Array
 
-
-class Dropout(nn.Module):
-    """Flax's Dropout spends some hundred operations on each element's bits; here they are a keyed hash of its index."""
-
-    rate: float
-
-    def __call__(self, x: Array, train: bool) -> Array:
-        if not train or self.rate == 0:
-            return x
-        return _drop(x, jax.random.key_data(self.make_rng("dropout")), self.rate)
+Seed = Array | None  # two random uint32; without one, dropout is off
 
 
-def _drop_unsaved(x: Array, key: Array, rate: float) -> Array:
-    return jnp.where(keep_mask(key, x.shape, rate), x / (1 - rate), 0)
+@struct.dataclass
+class Noise:
+    """The mask of one use of dropout. Flax spends some hundred operations on each element; this hashes its index."""
+
+    seed: Seed = None
+    rate: float = struct.field(pytree_node=False, default=0.0)
+
+    def drop(self, x: Array) -> Array:
+        return x if self.seed is None else _drop(x, self.seed, self.rate)
+
+
+def draw_seeds(module: nn.Module, count: int, train: bool) -> list[Seed]:
+    """From the module's `dropout` key. The barrier lets layers share their compiled kernels, whatever their number."""
+    if not train:
+        return [None] * count
+    return jax.lax.optimization_barrier(list(jax.random.bits(module.make_rng("dropout"), (count, 2), jnp.uint32)))
+
+
+def noise(module: nn.Module, seed: Seed, rate: float) -> Noise:
+    """Modules that are given the same seed get unrelated masks, by their place in the tree."""
+    if seed is None or rate == 0:
+        return Noise()
+    salt = np.random.SeedSequence(zlib.crc32("/".join(module.path).encode())).generate_state(2)
+    return Noise(seed ^ salt, rate)
+
+
+def kept(index: Array, seed: tuple[Array, Array], rate: float) -> Array:
+    """True with probability 1 - rate: a sequence with a random start and stride, through MurmurHash3's mixer."""
+    bits = index.astype(jnp.uint32) * (seed[0] | np.uint32(1)) + seed[1]
+    bits = (bits ^ (bits >> np.uint32(16))) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> np.uint32(13))) * np.uint32(0xC2B2AE35)
+    return bits >= np.uint32(round(rate * 2**32))
 
 
 # The backward pass hashes again, which is cheaper than storing the mask.
-_drop = jax.checkpoint(_drop_unsaved, static_argnums=2, prevent_cse=False)
-
-
-def keep_mask(key: Array, shape: tuple[int, ...], rate: float) -> Array:
-    """True with probability 1 - rate. `key` is two uint32."""
-    index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
-    bits = _mix(_mix(index + key[0]) ^ key[1])
-    return bits >= jnp.uint32(round(rate * 2**32))
-
-
-def _mix(bits: Array) -> Array:
-    """The finaliser of MurmurHash3: each input bit flips each output bit half the time."""
-    bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
-    bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
-    return bits ^ (bits >> 16)
+@functools.partial(jax.checkpoint, static_argnums=2, prevent_cse=False)
+def _drop(x: Array, seed: Array, rate: float) -> Array:
+    index = jnp.arange(math.prod(x.shape), dtype=jnp.uint32).reshape(x.shape)
+    return jnp.where(kept(index, (seed[0], seed[1]), rate), x / (1 - rate), 0)

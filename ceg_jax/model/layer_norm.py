@@ -5,22 +5,32 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ceg_jax.model.config import Compute
+from ceg_jax.model.config import ModelConfig
 from ceg_jax.model.cpu_hints import computed_once, for_each_token
-
-EPSILON = 1e-5
+from ceg_jax.model.dense import Affine
+from ceg_jax.model.dropout import Seed, noise
+from ceg_jax.model.kernels.residual_norm import EPSILON, fused_residual_norm
 
 
 class LayerNorm(nn.Module):
-    compute: Compute
+    config: ModelConfig
 
-    @nn.compact
+    def setup(self) -> None:
+        self.scale = self.param("scale", nn.initializers.ones, (self.config.bart.d_model,))
+        self.bias = self.param("bias", nn.initializers.zeros, (self.config.bart.d_model,))
+
     def __call__(self, x: Array) -> Array:
-        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
-        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
         y = standardise(x.reshape(-1, x.shape[-1]).astype(jnp.float32))
-        y = y * for_each_token(scale, len(y)) + for_each_token(bias, len(y))
-        return computed_once(y.astype(self.compute.dtype)).reshape(x.shape)
+        y = y * for_each_token(self.scale, len(y)) + for_each_token(self.bias, len(y))
+        return computed_once(y.astype(self.config.compute.dtype)).reshape(x.shape)
+
+    def of_sum(self, x: Array, branch: Affine, seed: Seed) -> Array:
+        """LayerNorm(x + dropout(branch)), which ends each part of a layer."""
+        dropout = noise(self, seed, self.config.bart.dropout)
+        if self.config.compute.fused:
+            rows = x.reshape(branch.product.shape)
+            return fused_residual_norm(rows, *branch, self.scale, self.bias, dropout).reshape(x.shape)
+        return self(x + dropout.drop(branch.summed()).reshape(x.shape))
 
 
 @jax.custom_jvp

@@ -32,22 +32,39 @@ class Losses:
         return sum((part.mean for part in (self.event, self.ending) if part is not None), jnp.zeros(()))
 
 
-def logits_of(vectors: Array, output_matrix: Array, compute: Compute) -> Array:
-    """[..., width] to float32 [..., vocabulary]. BART's logit bias is a constant zero."""
-    logits = product("td,vd->tv", vectors.reshape(-1, vectors.shape[-1]), output_matrix, compute, "float32")
+def logits_of(vectors: Array, output_matrix: Array, compute: Compute, dtype: str = "float32") -> Array:
+    """[..., width] to [..., vocabulary]. BART's logit bias is a constant zero."""
+    logits = product("td,vd->tv", vectors.reshape(-1, vectors.shape[-1]), output_matrix, compute, dtype)
     return logits.reshape(*vectors.shape[:-1], -1)
 
 
 def labelled_logits(vectors: Array, labels: Labels, output_matrix: Array, compute: Compute) -> Array:
-    """[packs, labels, vocabulary]"""
+    """[packs, labels, vocabulary], in the compute type: they are a step's largest array."""
     slots = vectors.reshape(len(vectors), -1, vectors.shape[-1])
-    return logits_of(jax.vmap(lambda pack, chosen: pack[chosen])(slots, labels.slots), output_matrix, compute)
+    labelled = jax.vmap(lambda pack, chosen: pack[chosen])(slots, labels.slots)
+    return logits_of(labelled, output_matrix, compute, compute.dtype)
 
 
+@jax.custom_jvp
 def token_nats(logits: Array, targets: Array) -> Array:
-    """Each target's negative log-likelihood, and 0 for padding."""
-    chosen = jnp.take_along_axis(logits, jnp.maximum(targets, 0)[..., None], axis=-1)[..., 0]
-    return jnp.where(targets == NOTHING, 0, jax.nn.logsumexp(logits, axis=-1) - chosen)
+    """Each target's negative log-likelihood in float32, and 0 for padding."""
+    return _with_log_total(logits, targets)[0]
+
+
+@token_nats.defjvp
+def _derivative(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Written out, so that the gradient takes one pass over the logits, and no float32 copy of them."""
+    logits, targets = primals
+    nats, log_total = _with_log_total(logits, targets)
+    slope = jnp.exp(logits - log_total[..., None]) - (jnp.arange(logits.shape[-1]) == targets[..., None])
+    return nats, jnp.where(targets == NOTHING, 0, (slope * tangents[0]).sum(axis=-1))
+
+
+def _with_log_total(logits: Array, targets: Array) -> tuple[Array, Array]:
+    log_total = jax.nn.logsumexp(logits.astype(jnp.float32), axis=-1)
+    rows = logits.reshape(targets.size, -1)
+    chosen = rows[jnp.arange(targets.size), targets.ravel()].reshape(targets.shape)
+    return jnp.where(targets == NOTHING, 0, log_total - chosen), log_total
 
 
 def token_loss(logits: Array | None, labels: Labels | None) -> TokenLoss | None:

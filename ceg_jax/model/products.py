@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ceg_jax.model.config import Compute
+from ceg_jax.model.cpu_hints import on_cpu
 
 
 def product(spec: str, left: Array, right: Array, compute: Compute, dtype: str | None = None) -> Array:
@@ -28,7 +29,7 @@ def rounded_weights(params: Any, compute: Compute) -> Any:
 def _half_product(spec: str, dtype: str, left: Array, right: Array) -> Array:
     """Both factors are bfloat16 in the backward pass too, and a float32 weight gets a float32 gradient."""
     # XLA's fast bfloat16 kernels for the CPU only write float32.
-    written = "float32" if jax.default_backend() == "cpu" else dtype
+    written = "float32" if on_cpu() else dtype
     half = jnp.bfloat16
     return jnp.einsum(spec, left.astype(half), right.astype(half), preferred_element_type=written).astype(dtype)
 

@@ -1,5 +1,9 @@
 """BART's encoder and decoder, over packed sequences."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -7,10 +11,13 @@ from flax import struct
 from jax import Array
 
 from ceg_jax.data.packing import Layout
+from ceg_jax.model import fsdp
+from ceg_jax.model.attention import KeyValues
 from ceg_jax.model.config import ModelConfig
-from ceg_jax.model.dropout import Dropout
+from ceg_jax.model.dense import INITIAL_WEIGHTS
+from ceg_jax.model.dropout import Seed, draw_seeds, noise
 from ceg_jax.model.layer_norm import LayerNorm
-from ceg_jax.model.layers import INITIAL_WEIGHTS, DecoderLayer, EncoderLayer, KeyValues
+from ceg_jax.model.layers import DecoderLayer, EncoderLayer
 
 POSITION_OFFSET = 2  # BART never reads the first two rows of its position tables
 
@@ -52,26 +59,25 @@ class Entry(nn.Module):
     def setup(self) -> None:
         bart = self.config.bart
         self.positions = self.param("positions", INITIAL_WEIGHTS, (bart.max_position_embeddings + 2, bart.d_model))
-        self.norm = LayerNorm(self.config.compute)
-        self.dropout = Dropout(bart.dropout)
+        self.norm = LayerNorm(self.config)
 
-    def __call__(self, vectors: Array, positions: Array, train: bool) -> Array:
+    def __call__(self, vectors: Array, positions: Array, seed: Seed) -> Array:
         placed = vectors + jnp.take(self.positions, positions + POSITION_OFFSET, axis=0, mode="clip")
-        return self.dropout(self.norm(placed), train)
+        return noise(self, seed, self.config.bart.dropout).drop(self.norm(placed))
 
 
 class Encoder(nn.Module):
     config: ModelConfig
 
     def setup(self) -> None:
-        layer = nn.remat(EncoderLayer, static_argnums=(1,)) if self.config.compute.remat else EncoderLayer
         self.entry = Entry(self.config)
-        self.layers = [layer(self.config) for _ in range(self.config.bart.encoder_layers)]
+        self.layers = [EncoderLayer(self.config) for _ in range(self.config.bart.encoder_layers)]
 
     def __call__(self, inputs: States, train: bool = False) -> States:
-        x, mask = self.entry(inputs.vectors, inputs.layout.positions, train), same_sequence(inputs.layout)
-        for layer in self.layers:
-            x = layer(train, x, mask)
+        *seeds, entry_seed = draw_seeds(self, len(self.layers) + 1, train)
+        x, mask = self.entry(inputs.vectors, inputs.layout.positions, entry_seed), same_sequence(inputs.layout)
+        for layer, seed in zip(self.layers, seeds, strict=True):
+            x = through(layer, x, mask, seed)
         return States(x, inputs.layout)
 
 
@@ -79,9 +85,8 @@ class Decoder(nn.Module):
     config: ModelConfig
 
     def setup(self) -> None:
-        layer = nn.remat(DecoderLayer, static_argnums=(1,)) if self.config.compute.remat else DecoderLayer
         self.entry = Entry(self.config)
-        self.layers = [layer(self.config) for _ in range(self.config.bart.decoder_layers)]
+        self.layers = [DecoderLayer(self.config) for _ in range(self.config.bart.decoder_layers)]
 
     def __call__(self, inputs: States, memory: States, train: bool = False) -> States:
         layout = inputs.layout
@@ -92,7 +97,7 @@ class Decoder(nn.Module):
     def read(self, memory: States) -> list[KeyValues]:
         """Each layer's keys and values of the memory: once for a story, however many events and beams attend."""
         vectors = concatenate(memory).vectors
-        return [layer.cross_attention.project(vectors) for layer in self.layers]
+        return [through(layer, vectors, method="read") for layer in self.layers]
 
     def run(
         self,
@@ -106,8 +111,27 @@ class Decoder(nn.Module):
         train: bool = False,
     ) -> tuple[Array, list[KeyValues]]:
         """The stack under masks of the caller's choice. Returns its last states and each layer's keys and values."""
-        x, written = self.entry(vectors, positions, train), []
-        for index, layer in enumerate(self.layers):
-            x, own = layer(train, x, mask, memory[index], memory_mask, cache[index] if cache else None, slot)
+        *seeds, entry_seed = draw_seeds(self, len(self.layers) + 1, train)
+        x, written = self.entry(vectors, positions, entry_seed), []
+        for index, (layer, seed) in enumerate(zip(self.layers, seeds, strict=True)):
+            x, own = through(layer, x, mask, memory[index], memory_mask, cache[index] if cache else None, slot, seed)
             written.append(own)
         return x, written
+
+
+def through(layer: nn.Module, *inputs: Any, method: str = "__call__") -> Any:
+    """Calls the layer as a pure function of its weights, so that all layers of a kind are traced once."""
+    if layer.is_initializing():
+        return getattr(layer, method)(*inputs)
+    return _apply(layer.clone(parent=None, name=None), method, layer.variables["params"], *inputs)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _apply(layer: nn.Module, method: str, params: Any, *inputs: Any) -> Any:
+    compute = layer.config.compute
+    run: Callable[..., Any] = functools.partial(layer.apply, method=method)
+    if compute.remat:
+        run = jax.checkpoint(run)
+    elif fsdp.is_split(params):
+        run = fsdp.gathering_again(run)
+    return run({"params": fsdp.sent_as(compute.dtype, params)}, *inputs)

@@ -15,6 +15,7 @@ from ceg_jax.model.saved import ModelSpec, save_model
 from ceg_jax.pipeline.settings import Settings, StageSettings
 from ceg_jax.training import loop
 from ceg_jax.training.ceiling import matmul_ceiling
+from ceg_jax.training.fusion import checked_fusion
 from ceg_jax.training.state import Recipe
 from ceg_jax.training.step import divide
 
@@ -33,9 +34,9 @@ def fit(
     evaluate: Callable[[Params], dict[str, float]] | None = None,
 ) -> None:
     """Trains in `folder` and saves the model. `sources` are what the examples were made from."""
-    config, name = spec.config, folder.name
-    stage: StageSettings = settings.teacher if config.teacher else settings.joint
     mesh = sharding.make_mesh(settings.mesh.fsdp)
+    config, name = checked_fusion(spec.config, mesh), folder.name
+    stage: StageSettings = settings.teacher if config.teacher else settings.joint
     if stage.batch_size % mesh.size:
         log.warning(
             "%s.batch_size is %d, for %d devices: each step is padded and masked.", name, stage.batch_size, mesh.size

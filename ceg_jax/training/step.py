@@ -1,6 +1,7 @@
 """One update, over all devices."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from ceg_jax import runtime, sharding
 from ceg_jax.data.batches import Batch, Division
 from ceg_jax.data.examples import Examples
 from ceg_jax.model.ceg import Params
+from ceg_jax.model.fsdp import as_shards
 from ceg_jax.model.loss import Losses, token_count
 from ceg_jax.training.state import Recipe, TrainState
 
@@ -36,7 +38,7 @@ class Outcome:
 
 def divide(examples: Examples, batch_size: int, mesh: Mesh, micro_batch_size: int) -> Division:
     """Unless told otherwise, an accelerator takes its whole share at once, and a CPU only what keeps it busy."""
-    if not micro_batch_size and jax.default_backend() == "cpu":
+    if not micro_batch_size and sharding.platform_of(mesh) == "cpu":
         tokens = len(examples.events.values) + len(examples.contexts.values)
         micro_batch_size = max(1, round(CPU_MICRO_BATCH_TOKENS * len(examples) / tokens))
     return Division.of(batch_size, mesh.size, micro_batch_size)
@@ -48,22 +50,26 @@ def make_step(loss: LossFunction, recipe: Recipe, mesh: Mesh, *, micro_batches: 
     `requests` is [devices, flags]. It rides along with the gradients, so that hosts agree on when to save or stop.
     """
 
-    def on_device(params: Params, batch: Batch, requests: Array, step: Array) -> tuple[Params, Losses, Array]:
+    def on_device(specs: Any, params: Params, batch: Batch, requests: Array, step: Array) -> tuple[Params, Any]:
         key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), step)
         key = jax.random.fold_in(key, jax.lax.axis_index(sharding.AXES))
-        gradients, losses = _accumulate(loss, params, batch, key, micro_batches)
-        mine = (gradients, losses, requests[0])
-        return jax.lax.psum(mine, sharding.AXES) if mesh.size > 1 else mine  # a lone device would still copy them
-
-    whole, by_pack = PartitionSpec(), sharding.BY_PACK
-    on_all_devices = jax.shard_map(
-        on_device, mesh=mesh, in_specs=(whole, by_pack, by_pack, whole), out_specs=whole, check_vma=False
-    )
+        gradients, losses = _accumulate(
+            lambda params, *rest: loss(as_shards(params, specs), *rest), params, batch, key, micro_batches
+        )
+        # The gradient of a split weight comes already summed over the devices that share it.
+        gradients = jax.tree.map(lambda part, spec: _sum_over(mesh, part, done=spec), gradients, specs)
+        return gradients, _sum_over(mesh, (losses, requests[0]))
 
     def step(state: TrainState, batch: Batch, requests: Array) -> tuple[TrainState, Outcome]:
         shardings = sharding.state_shardings(state, mesh)
-        gradients, losses, requests = on_all_devices(state.params, batch, requests, state.step)
-        gradients = jax.lax.with_sharding_constraint(gradients, shardings.params)
+        specs, whole, by_pack = jax.tree.map(lambda to: to.spec, shardings.params), PartitionSpec(), sharding.BY_PACK
+        gradients, (losses, requests) = jax.shard_map(
+            functools.partial(on_device, specs),
+            mesh=mesh,
+            in_specs=(specs, by_pack, by_pack, whole),
+            out_specs=(specs, whole),
+            check_vma=False,
+        )(state.params, batch, requests, state.step)
         updates, optimiser = recipe.optimiser().update(gradients, state.optimiser, state.params)
         outcome = Outcome(
             loss=losses.total,
@@ -76,7 +82,7 @@ def make_step(loss: LossFunction, recipe: Recipe, mesh: Mesh, *, micro_batches: 
         state = TrainState(state.step + 1, optax.apply_updates(state.params, updates), optimiser)
         return jax.lax.with_sharding_constraint(state, shardings), outcome
 
-    return jax.jit(step, donate_argnums=0, compiler_options=runtime.keeping_barriers())
+    return jax.jit(step, donate_argnums=0, compiler_options=runtime.compiler_options(sharding.platform_of(mesh)))
 
 
 class Programs:
@@ -94,6 +100,11 @@ class Programs:
 
     def __call__(self, state: TrainState, batch: Batch, requests: Array) -> tuple[TrainState, Outcome]:
         return self.for_inputs(state, batch, requests)(state, batch, requests)
+
+
+def _sum_over(mesh: Mesh, tree: Any, done: Collection[str] = ()) -> Any:
+    axes = tuple(axis for axis, size in mesh.shape.items() if size > 1 and axis not in done)
+    return jax.lax.psum(tree, axes) if axes else tree
 
 
 def _accumulate(loss: LossFunction, params: Params, batch: Batch, key: Array, count: int) -> tuple[Params, Losses]:

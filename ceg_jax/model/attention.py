@@ -1,0 +1,57 @@
+"""Multi-head attention. Activations are [packs, rows, length, width]."""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from ceg_jax.model.config import Compute, ModelConfig
+from ceg_jax.model.dense import Affine, Dense
+from ceg_jax.model.dropout import Noise, Seed, noise
+from ceg_jax.model.kernels.attention import MASKED, fused_attention
+from ceg_jax.model.products import product
+
+
+@struct.dataclass
+class KeyValues:
+    keys: Array  # [packs, rows, heads, length, head width]
+    values: Array
+
+    def write(self, new: "KeyValues", slot: Array) -> "KeyValues":
+        return jax.tree.map(lambda old, part: jax.lax.dynamic_update_slice_in_dim(old, part, slot, axis=3), self, new)
+
+
+class Attention(nn.Module):
+    config: ModelConfig
+    heads: int
+
+    def setup(self) -> None:
+        width, compute = self.config.bart.d_model, self.config.compute
+        self.query, self.key, self.value, self.output = (Dense(width, compute) for _ in range(4))
+
+    def project(self, x: Array) -> KeyValues:
+        # The keys' bias moves all of a query's scores alike, so the softmax never sees it.
+        return KeyValues(self._by_head(self.key(x).product, x), self._by_head(self.value(x).summed(), x))
+
+    def __call__(self, x: Array, attended: KeyValues, mask: Array, seed: Seed) -> Affine:
+        """`mask` is [packs, rows, queries, keys]. Where it has one row, all the pack's rows share their keys."""
+        queries = self._by_head(self.query(x).summed(), mask)
+        dropout = noise(self, seed, self.config.bart.attention_dropout)
+        mixed = attend(queries, attended, mask, dropout, self.config.compute)
+        return self.output(mixed.swapaxes(2, 3).reshape(x.shape))
+
+    def _by_head(self, vectors: Array, like: Array) -> Array:
+        return vectors.reshape(*like.shape[:3], self.heads, -1).swapaxes(2, 3)
+
+
+def attend(queries: Array, attended: KeyValues, mask: Array, dropout: Noise, compute: Compute) -> Array:
+    if compute.fused:  # the compiler cancels these transposes against the caller's
+        groups = (jax.lax.collapse(x.swapaxes(2, 3), 0, 2) for x in (queries, attended.keys, attended.values))
+        mixed = fused_attention(*groups, jax.lax.collapse(mask, 0, 2), dropout)
+        return mixed.reshape(*mask.shape[:2], *mixed.shape[1:]).swapaxes(2, 3)
+    scores = product("prhqd,prhkd->prhqk", queries, attended.keys, compute, "float32")
+    weights = jax.nn.softmax(jnp.where(mask[:, :, None], scores / math.sqrt(queries.shape[-1]), MASKED))
+    return product("prhqk,prhkd->prhqd", dropout.drop(weights).astype(queries.dtype), attended.values, compute)

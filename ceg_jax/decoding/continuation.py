@@ -56,6 +56,8 @@ def continue_prompts(
     unpack = functools.partial(_unpack, prompts.starts, stem_slots, strategy.max_new_tokens * strategy.beams)
     cache = _Cache(jax.tree.map(unpack, written), (prompts.items.prompts >= 0).sum(axis=-1) - 1, prompts.stories)
 
+    output_matrix = params[OUTPUT_MATRIX[decoder]].astype(config.compute.dtype)  # once, not at every token
+
     def step(cache: _Cache, tokens: Array, lineage: Array, index: Array) -> tuple[Array, Array, _Cache]:
         position = cache.stem_lengths + index + (skip_a_position & (index > 0))
         states, layers = run(
@@ -67,7 +69,7 @@ def continue_prompts(
             cache.layers,
             stem_slots + index * strategy.beams,
         )
-        return logits_of(states, params[OUTPUT_MATRIX[decoder]], config.compute), states, cache.replace(layers=layers)
+        return logits_of(states, output_matrix, config.compute), states, cache.replace(layers=layers)
 
     return search(step, cache, prompts.items, strategy), stem_states
 

@@ -40,9 +40,11 @@ def encode_context(params: Params, context: Tokens, *, config: ModelConfig) -> S
 
 def write_events(
     params: Params, context: States, prompts: Prompts, *, config: ModelConfig, strategy: Strategy, release: bool
-) -> tuple[Written, Array]:
-    """Also returns every state as [packs, slots, width]: the packed stems, then each item's steps."""
+) -> tuple[Written, Array | None]:
+    """If the ending reads them, also returns the states, [packs, slots, width]: the stems, then each item's steps."""
     found, stems = continue_prompts(params, config, "inference_decoder", context, prompts, strategy, release)
+    if config.teacher or config.reads_text:  # the compiler then skips most of the stems' last layer
+        return Written(found.tokens, found.lengths), None
     states = [array.reshape(len(array), -1, array.shape[-1]) for array in (stems, found.states)]
     return Written(found.tokens, found.lengths), jnp.concatenate(states, axis=1)
 

@@ -17,6 +17,7 @@ from jax import Array
 
 from ceg_jax.data.tokens import EOS
 from ceg_jax.decoding import rules
+from ceg_jax.model.cpu_hints import highest
 
 # Most events end early and a few run long. So the search goes on with only this share of the items, the unfinished.
 NARROWINGS = (3, 12)
@@ -155,7 +156,7 @@ def _candidates(logits: Array, beams: _Beams, step: Array, strategy: Strategy) -
 
     if strategy.beams == 1:  # nothing to rank, so no need for the softmax
         if strategy.top_p is None:
-            chosen = jax.lax.top_k(allowed[:, :, 0], 1)[1]
+            chosen = highest(allowed[:, :, 0])
         else:
             chosen = rules.sample(allowed, beams.items.seeds[:, :, None], step, strategy.top_p, strategy.temperature)
         return jnp.zeros(chosen.shape), jnp.zeros_like(chosen), chosen

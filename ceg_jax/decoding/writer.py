@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from ceg_jax import sharding
+from ceg_jax import runtime, sharding
 from ceg_jax.data.batches import Division
 from ceg_jax.data.examples import Examples
 from ceg_jax.data.packing import NOTHING, Members
@@ -144,7 +144,8 @@ def compiled(program: Callable[..., Any], mesh: Mesh, **static: Any) -> Any:
     on_device.__name__ = program.__name__
     by_pack = sharding.BY_PACK
     return jax.jit(
-        jax.shard_map(on_device, mesh=mesh, in_specs=(PartitionSpec(), by_pack), out_specs=by_pack, check_vma=False)
+        jax.shard_map(on_device, mesh=mesh, in_specs=(PartitionSpec(), by_pack), out_specs=by_pack, check_vma=False),
+        compiler_options=runtime.compiler_options(sharding.platform_of(mesh)),
     )
 
 

@@ -9,6 +9,7 @@ from flax import struct
 from jax import Array
 
 from ceg_jax.model.config import Compute, ModelConfig
+from ceg_jax.model.cpu_hints import computed_once
 from ceg_jax.model.dense import Affine, Dense
 from ceg_jax.model.dropout import Noise, Seed, noise
 from ceg_jax.model.kernels.attention import MASKED, fused_attention
@@ -21,7 +22,8 @@ class KeyValues:
     values: Array
 
     def write(self, new: "KeyValues", slot: Array) -> "KeyValues":
-        return jax.tree.map(lambda old, part: jax.lax.dynamic_update_slice_in_dim(old, part, slot, axis=3), self, new)
+        written = jax.tree.map(lambda old, part: jax.lax.dynamic_update_slice_in_dim(old, part, slot, 3), self, new)
+        return jax.tree.map(computed_once, written)  # a second write, for a second reader, would copy the cache
 
 
 class Attention(nn.Module):

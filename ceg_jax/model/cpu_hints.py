@@ -17,6 +17,16 @@ def for_each_token(vector: Array, tokens: int) -> Array:
     return jnp.einsum("t,w->tw", jnp.ones(tokens), vector) if on_cpu() else vector
 
 
+def row_sums(x: Array) -> Array:
+    """Over the last axis, which is kept. XLA's CPU makes a sum several slow loops, and a product one call."""
+    return (x @ jnp.ones(x.shape[-1], x.dtype))[..., None] if on_cpu() else x.sum(axis=-1, keepdims=True)
+
+
+def highest(x: Array) -> Array:
+    """The argmax over the last axis, which is kept. XLA's CPU is quicker at top_k."""
+    return jax.lax.top_k(x, 1)[1] if on_cpu() else x.argmax(axis=-1, keepdims=True)
+
+
 def computed_once(x: Array) -> Array:
     """XLA would work out the residual stream anew, from far back, in each loop that reads it.
 

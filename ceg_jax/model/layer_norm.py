@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ceg_jax.model.config import ModelConfig
-from ceg_jax.model.cpu_hints import computed_once, for_each_token
+from ceg_jax.model.cpu_hints import computed_once, for_each_token, row_sums
 from ceg_jax.model.dense import Affine
 from ceg_jax.model.dropout import Seed, noise
 from ceg_jax.model.kernels.residual_norm import EPSILON, fused_residual_norm
@@ -54,4 +54,4 @@ def _with_inverse_deviation(x: Array) -> tuple[Array, Array]:
 
 
 def _mean(rows: Array) -> Array:
-    return rows.mean(axis=-1, keepdims=True)
+    return row_sums(rows) / rows.shape[-1]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ceg_jax.model.config import Compute
-from ceg_jax.model.cpu_hints import on_cpu
+from ceg_jax.model.cpu_hints import computed_once, on_cpu
 
 
 def product(spec: str, left: Array, right: Array, compute: Compute, dtype: str | None = None) -> Array:
@@ -28,10 +28,19 @@ def rounded_weights(params: Any, compute: Compute) -> Any:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _half_product(spec: str, dtype: str, left: Array, right: Array) -> Array:
     """Both factors are bfloat16 in the backward pass too, and a float32 weight gets a float32 gradient."""
-    # XLA's fast bfloat16 kernels for the CPU only write float32.
-    written = "float32" if on_cpu() else dtype
-    half = jnp.bfloat16
-    return jnp.einsum(spec, left.astype(half), right.astype(half), preferred_element_type=written).astype(dtype)
+    left, right = left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)
+    if not on_cpu():
+        return jnp.einsum(spec, left, right, preferred_element_type=dtype)
+    # XLA's bfloat16 kernels for the CPU only write float32, and leave a sum over both factors' rows to float32's.
+    left_axes, right_axes, result_axes = _axes(spec)
+    if left.ndim == 2 and left_axes[0] == right_axes[0]:
+        first, second = (left, right) if result_axes[0] in left_axes else (right, left)
+        return jnp.matmul(computed_once(first.T), second, preferred_element_type=jnp.float32).astype(dtype)
+    return jnp.einsum(spec, left, right, preferred_element_type=jnp.float32).astype(dtype)
+
+
+def _axes(spec: str) -> list[str]:
+    return spec.replace("->", ",").split(",")
 
 
 def _forward(spec: str, dtype: str, left: Array, right: Array) -> tuple[Array, tuple[Array, Array]]:
@@ -40,7 +49,7 @@ def _forward(spec: str, dtype: str, left: Array, right: Array) -> tuple[Array, t
 
 def _backward(spec: str, _: str, factors: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
     left, right = factors
-    left_axes, right_axes, result_axes = spec.replace("->", ",").split(",")
+    left_axes, right_axes, result_axes = _axes(spec)
     return (
         _half_product(f"{result_axes},{right_axes}->{left_axes}", left.dtype.name, gradient, right),
         _half_product(f"{left_axes},{result_axes}->{right_axes}", right.dtype.name, left, gradient),

@@ -5,12 +5,14 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from ceg_jax.model.config import Compute
 from ceg_jax.model.cpu_hints import for_each_token
 from ceg_jax.model.products import product
 
 INITIAL_WEIGHTS = nn.initializers.normal(0.02)
+PROJECTED = "projected"  # names a layer's result, for jax.checkpoint
 
 
 class Affine(NamedTuple):
@@ -20,7 +22,7 @@ class Affine(NamedTuple):
     bias: Array
 
     def summed(self) -> Array:
-        return _add_bias(*self)
+        return checkpoint_name(_add_bias(*self), PROJECTED)
 
 
 @jax.custom_jvp
@@ -43,4 +45,5 @@ class Dense(nn.Module):
     def __call__(self, x: Array) -> Affine:
         kernel = self.param("kernel", INITIAL_WEIGHTS, (x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
-        return Affine(product("ti,io->to", x.reshape(-1, x.shape[-1]), kernel, self.compute), bias)
+        rows = product("ti,io->to", x.reshape(-1, x.shape[-1]), kernel, self.compute)
+        return Affine(checkpoint_name(rows, PROJECTED), bias)

@@ -9,6 +9,7 @@ import jax
 from flax import struct
 from jax import Array
 
+from ceg_jax.model.dense import PROJECTED
 from ceg_jax.sharding import FSDP
 
 
@@ -46,8 +47,10 @@ def is_split(params: Any) -> bool:
 
 
 def gathering_again(layer: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps the layer's activations for the backward pass, but not its gathered weights."""
-    return jax.checkpoint(layer, policy=lambda step, *_, **__: step.name not in ("all_gather", "convert_element_type"))
+    """The backward pass gathers the weights anew. It keeps what the products and fused kernels made of them."""
+    policies = jax.checkpoint_policies
+    kept = policies.save_only_these_names(PROJECTED), lambda step, *_, **__: step.name == "pallas_call"
+    return jax.checkpoint(layer, policy=policies.save_from_both_policies(*kept))
 
 
 def _is_shard(node: Any) -> bool:

@@ -50,9 +50,10 @@ class EncoderLayer(nn.Module):
         self.feed_forward = FeedForward(self.config, self.config.bart.encoder_ffn_dim)
         self.self_attention_norm, self.feed_forward_norm = LayerNorm(self.config), LayerNorm(self.config)
 
-    def __call__(self, x: Array, mask: Array, seed: Seed) -> Array:
-        x = self.self_attention_norm.of_sum(x, self.self_attention(x, self.self_attention.project(x), mask, seed), seed)
-        return self.feed_forward_norm.of_sum(x, self.feed_forward(x, seed), seed)
+    def __call__(self, x: Array, mask: Array, seed: Seed) -> tuple[Array, KeyValues]:
+        own = self.self_attention.project(x)
+        x = self.self_attention_norm.of_sum(x, self.self_attention(x, own, mask, seed), seed)
+        return self.feed_forward_norm.of_sum(x, self.feed_forward(x, seed), seed), own
 
 
 class DecoderLayer(nn.Module):

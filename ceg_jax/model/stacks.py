@@ -1,9 +1,5 @@
 """BART's encoder and decoder, over packed sequences."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -11,8 +7,8 @@ from flax import struct
 from jax import Array
 
 from ceg_jax.data.packing import Layout
-from ceg_jax.model import fsdp
 from ceg_jax.model.attention import KeyValues
+from ceg_jax.model.calls import through, through_all
 from ceg_jax.model.config import ModelConfig
 from ceg_jax.model.dense import INITIAL_WEIGHTS
 from ceg_jax.model.dropout import Seed, draw_seeds, noise
@@ -76,8 +72,7 @@ class Encoder(nn.Module):
     def __call__(self, inputs: States, train: bool = False) -> States:
         *seeds, entry_seed = draw_seeds(self, len(self.layers) + 1, train)
         x, mask = self.entry(inputs.vectors, inputs.layout.positions, entry_seed), same_sequence(inputs.layout)
-        for layer, seed in zip(self.layers, seeds, strict=True):
-            x = through(layer, x, mask, seed)
+        x, _ = through_all(self.layers, x, [(mask, seed) for seed in seeds])
         return States(x, inputs.layout)
 
 
@@ -97,7 +92,7 @@ class Decoder(nn.Module):
     def read(self, memory: States) -> list[KeyValues]:
         """Each layer's keys and values of the memory: once for a story, however many events and beams attend."""
         vectors = concatenate(memory).vectors
-        return [through(layer, vectors, method="read") for layer in self.layers]
+        return [through(layer, "read", vectors) for layer in self.layers]
 
     def run(
         self,
@@ -112,26 +107,6 @@ class Decoder(nn.Module):
     ) -> tuple[Array, list[KeyValues]]:
         """The stack under masks of the caller's choice. Returns its last states and each layer's keys and values."""
         *seeds, entry_seed = draw_seeds(self, len(self.layers) + 1, train)
-        x, written = self.entry(vectors, positions, entry_seed), []
-        for index, (layer, seed) in enumerate(zip(self.layers, seeds, strict=True)):
-            x, own = through(layer, x, mask, memory[index], memory_mask, cache[index] if cache else None, slot, seed)
-            written.append(own)
-        return x, written
-
-
-def through(layer: nn.Module, *inputs: Any, method: str = "__call__") -> Any:
-    """Calls the layer as a pure function of its weights, so that all layers of a kind are traced once."""
-    if layer.is_initializing():
-        return getattr(layer, method)(*inputs)
-    return _apply(layer.clone(parent=None, name=None), method, layer.variables["params"], *inputs)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _apply(layer: nn.Module, method: str, params: Any, *inputs: Any) -> Any:
-    compute = layer.config.compute
-    run: Callable[..., Any] = functools.partial(layer.apply, method=method)
-    if compute.remat:
-        run = jax.checkpoint(run)
-    elif fsdp.is_split(params):
-        run = fsdp.gathering_again(run)
-    return run({"params": fsdp.sent_as(compute.dtype, params)}, *inputs)
+        rest = zip(memory, cache or [None] * len(memory), seeds, strict=True)
+        inputs = [(mask, attended, memory_mask, own, slot, seed) for attended, own, seed in rest]
+        return through_all(self.layers, self.entry(vectors, positions, entry_seed), inputs)

@@ -1,6 +1,7 @@
 """A pretrained BART, from a folder or the hub. Its sizes and tokenizer are read first, and its weights on request."""
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from ceg_jax.model.config import BartConfig, ModelConfig
 
 log = logging.getLogger(__name__)
 
+_SHARD_INDEX = "model.safetensors.index.json"
 _EMBEDDING_NAMES = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
 _PARTS = {
     "embedding": "shared.weight",
@@ -37,12 +39,12 @@ class Pretrained:
 
     @classmethod
     def open(cls, name: str) -> "Pretrained":
-        folder = _fetch(name, ["config.json", "tokenizer.json", "vocab.json", "merges.txt"])
-        return cls(name, _read_config(folder / "config.json", name), Tokenizer.load(folder))
+        bart = _read_config(_folder_with(name, ["config.json"]) / "config.json", name)
+        return cls(name, bart, Tokenizer.load(_folder_with(name, ["tokenizer.json"], ["vocab.json", "merges.txt"])))
 
     def params(self, config: ModelConfig) -> Params:
         """BART's weights, copied into every stack of the model."""
-        files = sorted(_fetch(self.name, ["model*.safetensors"]).glob("model*.safetensors"))
+        files = _weight_files(self.name)
         if not files:
             raise UserError(f"{self.name} has no model.safetensors. transformers' save_pretrained writes one.")
         tensors = {name.removeprefix("model."): value for file in files for name, value in read_tensors(file).items()}
@@ -85,8 +87,19 @@ def _read_config(path: Path, name: str) -> BartConfig:
     )
 
 
-def _fetch(name: str, patterns: list[str]) -> Path:
-    """The folder that holds the files. The hub is asked only for what the cache lacks."""
+def _weight_files(name: str) -> list[Path]:
+    folder = _folder_with(name, ["model.safetensors"], [_SHARD_INDEX])
+    if (folder / "model.safetensors").exists() or not (folder / _SHARD_INDEX).exists():
+        return sorted(folder.glob("model*.safetensors"))
+    try:
+        shards = sorted(set(read_json(folder / _SHARD_INDEX)["weight_map"].values()))
+    except (AttributeError, KeyError, TypeError) as error:
+        raise UserError(f"{folder / _SHARD_INDEX} is damaged: it needs a weight_map of tensors to files.") from error
+    return [_folder_with(name, [shard]) / shard for shard in shards]
+
+
+def _folder_with(name: str, *choices: list[str]) -> Path:
+    """The user's own folder, or the hub cache's once it holds one of these sets of files."""
     if Path(name).is_dir():
         return Path(name)
     if name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).exists():
@@ -94,15 +107,23 @@ def _fetch(name: str, patterns: list[str]) -> Path:
 
     import huggingface_hub
 
-    cached = huggingface_hub.try_to_load_from_cache(name, patterns[0].replace("*", ""))
-    if isinstance(cached, str) and any(
-        (Path(cached).parent / file).exists() for file in ("tokenizer.json", "merges.txt")
-    ):
-        return Path(cached).parent
-    try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"{name} is not a folder, is not in the cache, and could not be downloaded ({type(error).__name__}). "
-            "Check the name and the network, or name a folder that holds a BART."
-        ) from error
+    # Files are asked for by name, since a mirror may serve no listing. The hub is asked only for what the cache lacks.
+    failures = []
+    for offline, files in itertools.product((True, False), choices):
+        try:
+            paths = [huggingface_hub.hf_hub_download(name, file, local_files_only=offline) for file in files]
+            return Path(paths[-1]).parent
+        except Exception as error:  # the hub, its HTTP client and the disk each have their own kinds
+            failures.append(error)
+    failure = failures[len(choices)]
+    raise UserError(
+        f"{name} is not a folder, is not in the cache, and could not be downloaded. {choices[0][0]}: "
+        f"{_cause(failure)}. Check the name and the network, or name a folder that holds a BART."
+    ) from failure
+
+
+def _cause(error: BaseException) -> str:
+    """The hub reports every failed connection in the same words, with the real error beneath."""
+    if isinstance(error, FileNotFoundError) and error.__cause__:
+        error = error.__cause__
+    return f"{type(error).__name__}: {' '.join(str(error).split())}".rstrip(".: ")

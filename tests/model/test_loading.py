@@ -45,7 +45,7 @@ def test_a_cached_bart_opens_by_name_with_no_network(bart, tmp_path, monkeypatch
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text("abc")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("huggingface_hub.snapshot_download", None)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert Pretrained.open("someone/bart").params(tiny.spec().config)["embedding"].shape == (512, 32)
 
 

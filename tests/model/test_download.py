@@ -1,0 +1,88 @@
+"""Downloads from a mirror that serves files by name and no listing."""
+
+import hashlib
+import http.server
+import json
+import shutil
+import threading
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+import tokenizers
+
+from ceg_jax import UserError
+from ceg_jax.model.pretrained import Pretrained
+from tests import tiny
+
+
+class Mirror(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.server.asked.append(self.path)
+        file = self.server.folder / self.path.removeprefix("/someone/bart/resolve/main/").lstrip("/")
+        content = file.read_bytes() if file.is_file() else b""
+        self.send_response(200 if content else self.server.refusal)
+        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("ETag", hashlib.sha256(content).hexdigest())
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        return content
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def mirror(world, tmp_path, monkeypatch):
+    with http.server.HTTPServer(("127.0.0.1", 0), Mirror) as server:
+        server.folder, server.asked, server.refusal = shutil.copytree(world.root / "bart", tmp_path / "bart"), [], 404
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        for name, value in {
+            "ENDPOINT": endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }.items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def in_shards_with_an_older_tokenizer(folder):
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    shards = {name: f"model-0000{1 + n % 2}-of-00002.safetensors" for n, name in enumerate(tensors)}
+    for shard in set(shards.values()):
+        safetensors.numpy.save_file({name: tensors[name] for name in tensors if shards[name] == shard}, folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
+    for name in ("model.safetensors", "tokenizer.json"):
+        (folder / name).unlink()
+
+
+@pytest.mark.parametrize("rearrange", [lambda folder: None, in_shards_with_an_older_tokenizer], ids=["whole", "shards"])
+def test_a_bart_downloads_by_name_and_then_needs_no_network(mirror, rearrange):
+    rearrange(mirror.folder)
+    config, words = tiny.spec(teacher=True).config, ["Ann baked bread."]
+    pretrained = Pretrained.open("someone/bart")
+    assert pretrained.tokenizer.encode(words) == tiny.tokenizer().encode(words)
+    assert not any("safetensors" in path for path in mirror.asked)
+    jax.tree.map(np.testing.assert_array_equal, pretrained.params(config), tiny.params(config, scale=0.05))
+
+    mirror.asked.clear()
+    Pretrained.open("someone/bart").params(config)
+    assert not mirror.asked
+
+
+def test_a_failed_download_names_the_file_and_the_cause(mirror):
+    mirror.refusal = 403
+    (mirror.folder / "model.safetensors").unlink()
+    with pytest.raises(UserError, match=r"could not be downloaded\. model\.safetensors: .*403 Forbidden"):
+        Pretrained.open("someone/bart").params(tiny.spec().config)

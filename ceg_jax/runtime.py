@@ -1,6 +1,7 @@
 """Process-wide settings for the commands and benchmarks. The Python API leaves them to its caller."""
 
 import ctypes
+import importlib.util
 import os
 import platform
 from pathlib import Path
@@ -15,7 +16,7 @@ JAX_THAT_KNOWS_THE_FLAGS = ((0, 10), (0, 11))  # XLA aborts on a flag that it do
 
 def configure() -> None:
     """Call it before JAX's first computation."""
-    if _knows_the_flags() and CPU_FLAGS not in os.environ.get("XLA_FLAGS", ""):
+    if _knows_the_flags() and _only_the_cpu() and CPU_FLAGS not in os.environ.get("XLA_FLAGS", ""):
         os.environ["XLA_FLAGS"] = f"{CPU_FLAGS} {os.environ.get('XLA_FLAGS', '')}".strip()
     _keep_compiled_programs()
 
@@ -33,6 +34,14 @@ def release_freed_memory() -> None:
     """Compiling, loading and saving leave gigabytes that glibc holds on to, and that a step's buffer cannot reuse."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _only_the_cpu() -> bool:
+    """Told without starting JAX. An accelerator's library reads XLA_FLAGS too, and may be built without the CPU's."""
+    if platforms := jax.config.values["jax_platforms"]:
+        return platforms == "cpu"
+    plugins = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))
+    return not (plugins or {"TPU_LIBRARY_PATH", "PJRT_NAMES_AND_LIBRARY_PATHS"} & os.environ.keys())
 
 
 def _knows_the_flags() -> bool:

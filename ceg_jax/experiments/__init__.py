@@ -1,0 +1,1 @@
+"""Work that is not a run: planning one, and checking a machine."""

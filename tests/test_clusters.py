@@ -1,0 +1,89 @@
+"""What a real cluster's launcher, libraries and disks would do to a run."""
+
+import os
+import socket
+import subprocess
+import sys
+from unittest import mock
+
+import jax
+import pytest
+from jax._src import distributed
+
+from ceg_jax import nvidia, runtime, sharding
+from tests.processes import ROOT, finish
+
+
+@pytest.mark.parametrize(
+    ("tasks", "flag", "expected"),
+    [(2, None, "all"), (16, None, "0"), (2, [2, 3], "2,3")],
+    ids=["one a node", "one a GPU", "by hand"],
+)
+def test_a_slurm_task_takes_every_gpu_of_a_node_that_it_has_to_itself(monkeypatch, tasks, flag, expected):
+    """JAX's own detection runs; only its network is replaced."""
+    slurm = {"JOB_ID": 1, "STEP_NODELIST": "localhost", "STEP_NUM_NODES": 2, "NTASKS": tasks, "PROCID": 1, "LOCALID": 0}
+    for name, value in slurm.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    settings = {"jax_cuda_visible_devices": "all"}
+    monkeypatch.setattr(distributed, "_jax", mock.Mock())
+    monkeypatch.setattr(distributed.clusters.ClusterEnv, "_cluster_types", [distributed.clusters.SlurmCluster])
+    monkeypatch.setattr(distributed, "global_state", distributed.State())
+    monkeypatch.setattr(distributed.xla_bridge, "backends_are_initialized", lambda: False)
+    monkeypatch.setattr(distributed.config, "update", settings.__setitem__)
+    monkeypatch.setattr(jax.config, "update", settings.__setitem__)
+    monkeypatch.setattr(sharding, "_keep_only_a_shared_cache", lambda: None)
+    sharding.Cluster(local_device_ids=flag).join()
+    assert settings["jax_cuda_visible_devices"] == expected
+
+
+def test_gpus_that_no_process_of_a_host_uses_get_a_warning():
+    eight = list("01234567")
+    assert not nvidia.unused_gpus([("a", eight, 8), *[("b", eight, 1)] * 8, ("c", ["0"], 1), ("c", ["1"], 1)])
+    assert "b uses 2 of its 8 GPUs" in nvidia.unused_gpus([("a", eight, 8), ("b", eight, 1), ("b", eight, 1)])[0]
+
+
+def test_libraries_installed_for_two_cudas_get_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    for package in ("nvidia_cudnn_cu12", "nvidia_cudnn_cu13", "nvidia_nccl_cu13"):
+        (tmp_path / f"{package}-1.0.dist-info").mkdir()
+        (tmp_path / f"{package}-1.0.dist-info" / "METADATA").write_text(f"Name: {package}\nVersion: 1.0\n")
+    assert "of cudnn are installed" in nvidia.clashing_libraries()[0]
+
+
+@pytest.mark.parametrize(("platforms", "library"), [("tpu,cpu", "nothing"), (None, "libtpu"), (None, "jax_plugins")])
+def test_an_accelerator_gets_none_of_the_cpus_flags(tmp_path, monkeypatch, platforms, library):
+    (tmp_path / library).mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("XLA_FLAGS", "")
+    with mock.patch.object(type(jax.config), "values", jax.config.values | {"jax_platforms": platforms}):
+        runtime.configure()
+    assert "xla_cpu" not in os.environ["XLA_FLAGS"]
+
+
+TWO_HOSTS = """
+import sys, jax, numpy as np
+from ceg_jax import sharding
+sharding.Cluster(sys.argv[1], 2, int(sys.argv[2])).join()
+jax.jit(lambda x: x @ x)(np.eye(3))
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("shared", [True, False])
+def test_compiled_programs_are_kept_only_where_every_host_finds_them(tmp_path, shared):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        coordinator = f"127.0.0.1:{free.getsockname()[1]}"
+    hosts = [
+        subprocess.Popen(
+            [sys.executable, "-c", TWO_HOSTS, coordinator, str(host)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            cwd=ROOT,
+            env=os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / ("0" if shared else str(host)))},
+        )
+        for host in range(2)
+    ]
+    lead, _ = finish(*hosts)
+    assert any((tmp_path / "0").iterdir()) == shared
+    assert ("Not every host sees" in lead) != shared

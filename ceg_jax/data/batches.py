@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -86,38 +87,52 @@ class Packer:
 
     def batch(self, stories: np.ndarray, shapes: tuple[Shape, ...] = ()) -> Batch:
         """Packs `stories` into the first of `shapes` that holds them, or else into a shape of their own."""
+        part = self.part(stories)
+        return part.fill(part.shape_among(shapes))
+
+    def part(self, stories: np.ndarray, packs: slice = slice(None)) -> "Part":
         tables = self.deal(stories[None])
-        demand = Demand(*(size[0] for size in self.demand(tables)))
-        members = Members.of_stories(tables[0])
-
-        @functools.cache
-        def place(row_length: int) -> tuple[Shape, Placement, Placement | None]:
-            whole, texts = self._place(members, row_length)
-            sizes = (
-                int(round_up(size, 16)) for size in (demand.event_labels, demand.context_tokens, demand.ending_tokens)
-            )
-            labels, context, ending = sizes
-            return Shape(whole.rows, labels, context, ending, texts.rows if texts else 0, row_length), whole, texts
-
-        for shape in shapes:
-            if shape.row_length >= demand.longest_event and shape.holds(place(shape.row_length)[0]):
-                return self._fill(members, shape, *place(shape.row_length)[1:])
-        return self._fill(members, *place(row_length_for(int(demand.longest_event))))
+        return Part(self, tables[0, packs], Demand(*(size[0] for size in self.demand(tables))))
 
     def rows(self, table: np.ndarray, row_length: int) -> tuple[int, int]:
         """The rows that a step's events need, and their texts."""
-        whole, texts = self._place(Members.of_stories(table), row_length)
+        whole, texts = self.place(Members.of_stories(table), row_length)
         return whole.rows, texts.rows if texts else 0
 
-    def _place(self, stories: Members, row_length: int) -> tuple[Placement, Placement | None]:
+    def place(self, stories: Members, row_length: int) -> tuple[Placement, Placement | None]:
         events = stories.expand(self._firsts, self.examples.event_counts)
         lengths = self.examples.events.lengths(events.indices)
         text_lengths = lengths - self.examples.prompt_lengths[events.indices]
         whole = Placement.in_rows(events, lengths, row_length)
         return whole, Placement.in_rows(events, text_lengths, row_length) if self.with_text else None
 
-    def _fill(self, members: Members, shape: Shape, events: Placement, texts: Placement | None) -> Batch:
-        examples, packs = self.examples, self.division.packs
+
+class Part:
+    """Some of a step's packs, or all. Laying out events is most of a host's work, so it is done for these alone."""
+
+    def __init__(self, packer: Packer, table: np.ndarray, demand: Demand) -> None:
+        """`table` is [packs, stories a pack]; `demand` is the whole step's."""
+        self._examples, self._packs, self._demand = packer.examples, len(table), demand
+        self._members = Members.of_stories(table)
+        self._placed = functools.cache(functools.partial(packer.place, self._members))
+
+    def shape_among(self, shapes: tuple[Shape, ...]) -> Shape:
+        """The first that holds these packs, or else a shape of their own."""
+        longest = int(self._demand.longest_event)
+        fitting = (
+            shape for shape in shapes if shape.row_length >= longest and shape.holds(self._needs(shape.row_length))
+        )
+        return next(fitting, None) or self._needs(row_length_for(longest))
+
+    def _needs(self, row_length: int) -> Shape:
+        demand, (whole, texts) = self._demand, self._placed(row_length)
+        sizes = (demand.event_labels, demand.context_tokens, demand.ending_tokens)
+        labels, context, ending = (int(round_up(size, 16)) for size in sizes)
+        return Shape(whole.rows, labels, context, ending, texts.rows if texts else 0, row_length)
+
+    def fill(self, shape: Shape) -> Batch:
+        examples, members, packs = self._examples, self._members, self._packs
+        events, texts = self._placed(shape.row_length)
         contexts = examples.contexts.take(members.indices)
         batch = Batch(
             Placement.in_one_row(members, contexts.lengths(), shape.context_tokens).fill(contexts.values, packs, 1)
@@ -164,6 +179,16 @@ class Batches:
 
     def __getitem__(self, step: int) -> Batch:
         return self.packer.batch(self.stories(step), self.shapes)
+
+    def part(self, step: int, packs: slice = slice(None)) -> Part:
+        return self.packer.part(self.stories(step), packs)
+
+    def common_shape(self, step: int, chosen: Sequence[Shape]) -> Shape:
+        """One shape for all of a step's parts, given the one that each chose."""
+        for shape in self.shapes:
+            if all(shape.row_length == theirs.row_length and shape.holds(theirs) for theirs in chosen):
+                return shape
+        return self.part(step).shape_among(self.shapes)  # an outlier: only packing it whole tells
 
     def _shuffle(self, epoch: int) -> np.ndarray:
         """[steps, batch size]"""

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 AHEAD = 2
 
 
-def prefetch(build: Callable[[int], T], steps: Iterable[int]) -> Iterator[T]:
+def prefetch(build: Callable[[S], T], steps: Iterable[S]) -> Iterator[T]:
     with ThreadPoolExecutor(max_workers=1) as thread:
         futures = (thread.submit(build, step) for step in steps)
         queue = collections.deque(itertools.islice(futures, AHEAD))

@@ -21,8 +21,8 @@ from ceg_jax.model.ceg import Params
 from ceg_jax.progress import progress
 from ceg_jax.training.best import CRITERION, BestWeights, best_step
 from ceg_jax.training.checkpoints import Checkpoints
-from ceg_jax.training.feed import prefetch
 from ceg_jax.training.history import History, Line
+from ceg_jax.training.parts import placed_batches
 from ceg_jax.training.state import Recipe, TrainState, abstract_state, initial_state
 from ceg_jax.training.step import LossFunction, Outcome, Programs, make_step
 
@@ -49,10 +49,14 @@ class Job:
     profile_steps: range = range(0)
 
     def evaluates_at(self, step: int) -> bool:
-        if self.evaluate is None or not self.evals_per_epoch or not step:
-            return False
-        now, before = (n * self.evals_per_epoch // self.batches.steps_per_epoch for n in (step, step - 1))
-        return now > before or step == self.batches.steps
+        return self.evaluate is not None and has_dev_pass(step, self.batches, self.evals_per_epoch)
+
+
+def has_dev_pass(step: int, batches: Batches, evals_per_epoch: int) -> bool:
+    if not evals_per_epoch or not step:
+        return False
+    now, before = (n * evals_per_epoch // batches.steps_per_epoch for n in (step, step - 1))
+    return now > before or step == batches.steps
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,7 @@ class _Training:
         micro_batches = job.batches.packer.division.micro_batches
         update = Programs(make_step(job.loss, job.recipe, job.mesh, micro_batches=micro_batches, seed=job.seed))
         steps = range(self.saved_step + 1, job.batches.steps + 1)
-        batches, waiting = prefetch(self._build, steps), None
+        batches, waiting = placed_batches(job.batches, steps, job.mesh, job.device_seconds), None
         self.clock = time.perf_counter()
         for step in steps:
             if job.profile_steps and step == job.profile_steps[0]:
@@ -129,10 +133,6 @@ class _Training:
         log.info("The best dev BLEU-1 was at step %d.", best)
         del self.state
         return self.best.load(best)
-
-    def _build(self, step: int) -> tuple[Batch, float]:
-        batch = self.job.batches[step]
-        return sharding.place_by_pack(batch, self.job.mesh), self.job.device_seconds(batch)
 
     def _requests(self) -> jax.Array:
         flags = [stop_requested(), time.perf_counter() - self.saved_at > SECONDS_BETWEEN_CHECKPOINTS]

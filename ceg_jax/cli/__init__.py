@@ -19,6 +19,8 @@ COMMANDS = {
     "import": "turn a checkpoint of the authors' release into a saved model",
     "export": "write a saved model for PyTorch",
     "parity": "check that this is the model that PyTorch computes",
+    "plan": "estimate a run's memory, disk and time, here or on GPUs that are not at hand",
+    "check": "check this machine's devices against its CPU, and measure them",
     "sweep": "run ablations over several seeds",
     "compare": "put systems in one table, with significance",
     "report": "write an HTML page of scores, curves and stories",

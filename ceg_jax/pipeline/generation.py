@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from ceg_jax import sharding
 from ceg_jax.data.examples import Text
@@ -36,6 +37,12 @@ def require_ending_writer(spec: ModelSpec) -> None:
         raise UserError("This model is a teacher: it writes events, not endings. A run's joint model is in model/.")
 
 
+def stories_at_once(options: DecodeOptions, mesh: Mesh, stories: int, hosts: int) -> int:
+    """The batch of one host, whose devices are `mesh`."""
+    usual = options.batch_size or mesh.size * (4 if sharding.platform_of(mesh) == "cpu" else 64)
+    return max(1, min(usual, -(-stories // hosts)))
+
+
 class Generator:
     """With several hosts, all must make the same calls. Each decodes its own stories, and all get every result."""
 
@@ -43,8 +50,7 @@ class Generator:
         """`stories` is how many are coming, so that a few are not padded to a whole batch."""
         self._spec, self._options = spec, options
         mesh = sharding.local_mesh()
-        usual = options.batch_size or mesh.size * (4 if jax.default_backend() == "cpu" else 64)
-        self._per_host = max(1, min(usual, -(-stories // jax.process_count())))
+        self._per_host = stories_at_once(options, mesh, stories, jax.process_count())
         self.batch_size = self._per_host * jax.process_count()
         params = rounded_weights(sharding.replicate_locally(params), spec.config.compute)
         self._writer = Writer(spec.config, params, options, mesh, self._per_host)

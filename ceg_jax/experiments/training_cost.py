@@ -1,0 +1,63 @@
+"""What a stage of training costs, from the step that a run would compile."""
+
+import collections
+from typing import Any
+
+import jax
+import numpy as np
+
+from ceg_jax import sharding
+from ceg_jax.data.shapes import Shape
+from ceg_jax.experiments.programs import Cost, abstract, bytes_on_a_device, compile_all
+from ceg_jax.experiments.roofline import Rates, least_seconds
+from ceg_jax.model.ceg import param_shapes
+from ceg_jax.model.flops import training_flops
+from ceg_jax.pipeline.fitting import Setup
+from ceg_jax.training.state import TrainState, abstract_state
+
+STEPS_SAMPLED = 256
+
+
+def training_cost(setup: Setup, rates: Rates) -> Cost:
+    """Compiles the commonest shape for the time, and the largest for the memory."""
+    batches, division = setup.batches, setup.batches.packer.division
+    shapes, flop = collections.Counter[Shape](), 0.0
+    sample = np.random.default_rng(0).permutation(batches.steps)[:STEPS_SAMPLED] + 1
+    for part in map(batches.part, sample.tolist()):
+        shape = part.shape_among(batches.shapes)
+        shapes[shape] += 1
+        flop += training_flops(setup.config, part.fill(shape))
+    [(commonest, _)] = shapes.most_common(1)
+    largest = max([commonest, *shapes, *batches.shapes], key=_slots)
+
+    programs = compile_all([lowered_step(setup, shape) for shape in dict.fromkeys([commonest, largest])])
+    seconds = least_seconds(programs[0].text, rates)
+    size = sum(count * _slots(shape) for shape, count in shapes.items()) / len(sample) / _slots(commonest)
+    state = state_of(setup)
+    return Cost(
+        steps=batches.steps,
+        flop=flop / len(sample) * batches.steps,
+        least_seconds=seconds * size * batches.steps,
+        peak_bytes=max(program.peak_bytes for program in programs),
+        fixed_bytes=bytes_on_a_device((state, state.params)),  # the gradient is as large as the weights
+        stories_at_once=division.packs_per_micro_batch * division.stories_per_pack,
+        main=programs[0],
+        main_seconds=seconds,
+    )
+
+
+def lowered_step(setup: Setup, shape: Shape) -> Any:
+    empty = setup.batches.packer.part(np.zeros(0, np.int64)).fill(shape)
+    requests = np.zeros((setup.mesh.size, 2), np.int32)
+    inputs = abstract((empty, requests), jax.NamedSharding(setup.mesh, sharding.BY_PACK))
+    return setup.step().lower(state_of(setup), *inputs)
+
+
+def state_of(setup: Setup) -> TrainState:
+    return abstract_state(param_shapes(setup.config), setup.recipe, setup.mesh)
+
+
+def _slots(shape: Shape) -> int:
+    """A measure of a shape's work: each slot meets a stack of layers, and each label the vocabulary."""
+    rows = shape.event_rows + shape.text_rows
+    return rows * shape.row_length + shape.event_labels + shape.context_tokens + shape.ending_tokens

@@ -19,7 +19,7 @@ from ceg_jax.decoding.programs import Written
 from ceg_jax.experiments import workload
 from ceg_jax.experiments.programs import Cost, abstract, bytes_on_a_device, compile_all
 from ceg_jax.experiments.roofline import Rates, least_seconds
-from ceg_jax.model.ceg import param_shapes
+from ceg_jax.model.ceg import Params, param_shapes
 from ceg_jax.model.config import ModelConfig
 from ceg_jax.model.flops import training_flops
 from ceg_jax.model.products import rounded_weights
@@ -57,6 +57,11 @@ class Workload:
         # Only the best of an event's beams goes on to the encoder.
         other_beams = forward(options.event_beams, 0) - forward(1, 0)
         return forward(1, max(options.beams, options.samples) * config.writes_endings) + other_beams
+
+
+def writer_on(mesh: Mesh, config: ModelConfig, params: Params, options: DecodeOptions, stories: int) -> writer.Writer:
+    params = jax.device_put(params, jax.NamedSharding(mesh, jax.P()))
+    return writer.Writer(config, rounded_weights(params, config.compute), options, mesh, stories)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
-"""Finding XLA's GPU compiler, which needs no GPU. This module imports no JAX, as it must run first."""
+"""Finding XLA's GPU compiler, which needs no GPU. That must be done before JAX is imported."""
 
+import importlib
 import os
 import shlex
 import sys
@@ -30,6 +31,8 @@ def enable() -> None:
         os.environ["CUDA_ROOT"] = str(FOLDER / "nvidia" / "cuda_nvcc")
     os.environ["JAX_PLATFORMS"] = "cpu"  # a GPU that is present is left alone
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # these programs are not tuned, and no run may find them
+    with loading():
+        importlib.import_module("jax")
 
 
 @contextmanager

@@ -48,9 +48,13 @@ def training_cost(setup: Setup, rates: Rates) -> Cost:
 
 def lowered_step(setup: Setup, shape: Shape) -> Any:
     empty = setup.batches.packer.part(np.zeros(0, np.int64)).fill(shape)
-    requests = np.zeros((setup.mesh.size, 2), np.int32)
-    inputs = abstract((empty, requests), jax.NamedSharding(setup.mesh, sharding.BY_PACK))
+    inputs = abstract((empty, no_requests(setup.mesh)), jax.NamedSharding(setup.mesh, sharding.BY_PACK))
     return setup.step().lower(state_of(setup), *inputs)
+
+
+def no_requests(mesh: jax.sharding.Mesh) -> np.ndarray:
+    """No host asks to stop, or to save."""
+    return np.zeros((mesh.size, 2), np.int32)
 
 
 def state_of(setup: Setup) -> TrainState:

@@ -1,0 +1,38 @@
+"""`ceg check`: this machine's devices beside its CPU, and their speed. It exits 1 on a mismatch."""
+
+import argparse
+import logging
+import os
+from pathlib import Path
+
+from ceg_jax.cli.model_flags import start_jax
+from ceg_jax.errors import UserError
+from ceg_jax.files import replacing_file
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", type=Path, default=Path("ceg-check.txt"), metavar="FILE", help="(%(default)s)")
+    parser.epilog = "It downloads nothing, and takes a few minutes."
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.output.is_dir():
+        raise UserError(f"{args.output} is a folder. --output takes the name of a file.")
+    if "cpu" not in (platforms := os.environ.get("JAX_PLATFORMS") or "cpu"):
+        os.environ["JAX_PLATFORMS"] = f"{platforms},cpu"  # the first stays the default
+    start_jax(args)
+
+    from ceg_jax import sharding
+    from ceg_jax.experiments.checking import Report, check_machine
+
+    def save(report: Report) -> None:
+        with replacing_file(args.output) as file:
+            print(report, file=file)
+
+    sharding.log_devices(sharding.make_mesh())
+    report = check_machine(save)
+    print(report)
+    log.info("This is also in %s, to paste into a bug report.", args.output)
+    return 0 if report.passed else 1

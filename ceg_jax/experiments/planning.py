@@ -14,7 +14,6 @@ import numpy as np
 from ceg_jax import sharding
 from ceg_jax.data.examples import Text
 from ceg_jax.data.records import Story
-from ceg_jax.data.stories import read_stories
 from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.errors import UserError
 from ceg_jax.experiments import workload
@@ -90,15 +89,14 @@ class _Planner:
     def __init__(self, settings: Settings, machine: Machine) -> None:
         self.settings, self.machine, self.mesh = settings, machine, machine.mesh(settings.mesh.fsdp)
         self.skipped: dict[str, str] = {}
-        if _lacks_knowledge(settings):  # a run would refuse, but the other stages' costs do not depend on it
-            settings = dataclasses.replace(settings, data=dataclasses.replace(settings.data, knowledge="sample"))
-            self.skipped["teacher"] = "its cost depends on data.knowledge, which a run on these stories needs"
-        self.plan = make_plan(settings)
+        self.plan = make_plan(settings, needs_knowledge=False)
         if not self.plan.teacher:
             reason = "the stories come with events" if self.plan.joint.relations else "memory is none"
             self.skipped = dict.fromkeys(("teacher", "labelling"), reason)
         elif settings.teacher.model:
             self.skipped["teacher"] = "teacher.model is trained already"
+        elif not self.plan.knowledge:
+            self.skipped["teacher"] = "its cost depends on data.knowledge, which a run on these stories needs"
 
     def teacher(self) -> tuple[Cost, int]:
         spec = self.plan.teacher
@@ -167,13 +165,6 @@ class _Planner:
             flop=cost.flop * full_batches,
             least_seconds=cost.least_seconds * full_batches / hosts,
         )
-
-
-def _lacks_knowledge(settings: Settings) -> bool:
-    if settings.data.knowledge or settings.teacher.model or settings.model.memory == "none":
-        return False
-    source = read_stories(settings.data.stories)
-    return not (source.labelled or source.is_sample)
 
 
 def _training_disk(setup: Setup, dev_passes: int) -> int:

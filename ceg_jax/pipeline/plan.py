@@ -44,7 +44,8 @@ class Plan:
         }
 
 
-def make_plan(settings: Settings) -> Plan:
+def make_plan(settings: Settings, *, needs_knowledge: bool = True) -> Plan:
+    """An estimate can do without the knowledge that a run on unlabelled stories needs."""
     relations = read_relations(settings.model.relations)
     kept = keep_types(relations, settings.model.relation_types)
     source = read_stories(settings.data.stories)
@@ -53,10 +54,13 @@ def make_plan(settings: Settings) -> Plan:
     for split in ("train", "test"):
         if not stories[split]:
             raise UserError(f"{source.name} has no {split} stories. Add more, or give a folder with its own splits.")
-    check_labelling_source(settings, source)
+    untaught = not needs_knowledge and _lacks_knowledge(settings, source)
+    if not untaught:
+        check_labelling_source(settings, source)
 
     needs_teacher = settings.model.memory != "none" and not source.labelled
-    knowledge = _knowledge(settings, source, relations) if needs_teacher and not settings.teacher.model else []
+    trains_teacher = needs_teacher and not (settings.teacher.model or untaught)
+    knowledge = _knowledge(settings, source, relations) if trains_teacher else []
     provenance = {"sample": source.is_sample, "first_story": texts.story_fingerprint(stories["train"][0])}
     joint = _joint_spec(settings, relations, kept, provenance)
     teacher = _teacher_spec(settings, relations, source.is_sample) if needs_teacher else None
@@ -86,11 +90,16 @@ def check_labelling_source(settings: Settings, source: StorySource) -> None:
         )
     if len(named) == 2:
         raise UserError("teacher.model is already trained, so data.knowledge would go unused. Set only one of them.")
-    if not (named or source.labelled or source.is_sample or settings.model.memory == "none"):
+    if _lacks_knowledge(settings, source):
         raise UserError(
             f"{source.name} has no events, and a teacher trained on the bundled sample would label it with junk. "
             "Set data.knowledge to GLUCOSE's CSV, or to `sample` if junk will do."
         )
+
+
+def _lacks_knowledge(settings: Settings, source: StorySource) -> bool:
+    named = settings.data.knowledge or settings.teacher.model
+    return not (named or source.labelled or source.is_sample or settings.model.memory == "none")
 
 
 def _knowledge(settings: Settings, source: StorySource, relations: Sequence[Relation]) -> list[KnowledgeRow]:

@@ -1,0 +1,97 @@
+"""`ceg check` passes on a sound machine, and notices faults that are put into one side."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from ceg_jax.experiments import agreement, checking
+from ceg_jax.experiments.agreement import Agreement, Comparison
+from ceg_jax.training.checkpoints import Checkpoints
+from tests.processes import ROOT
+
+WITH_A_SMALL_BART = """
+import sys
+from ceg_jax import cli, runtime
+runtime.configure()
+from ceg_jax.experiments import agreement, timing
+timing.CPU_BART = agreement.BART
+sys.exit(cli.main(sys.argv[1:]))
+"""
+
+
+def missed(comparisons):
+    return [comparison.name for comparison in comparisons if not comparison.passed]
+
+
+@pytest.mark.long
+def test_two_devices_pass_with_no_download(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-c", WITH_A_SMALL_BART, "check", f"--output={tmp_path / 'report.txt'}"],
+        capture_output=True,
+        text=True,
+        cwd=ROOT,
+        env=os.environ
+        | {"JAX_NUM_CPU_DEVICES": "2", "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_TOKEN": "zq7"},
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = (tmp_path / "report.txt").read_text()
+    for part in ("2 x cpu", "gradients, mesh.fsdp=2", "decoded endings", "restored state", "training, ", "decoding, "):
+        assert part in report
+    assert report == done.stdout and "zq7" not in report
+
+
+@pytest.mark.long
+def test_a_wrong_gradient_a_wrong_decoder_and_a_wrong_restore_are_noticed(monkeypatch):
+    def scaled(params, factor):
+        return jax.tree.map(lambda array: array * factor, params)
+
+    # Only the devices' side has a micro-batch of several stories, and only it decodes them in order.
+    loss, writer_on, restore = agreement.Setup.loss.fget, agreement.writer_on, Checkpoints.restore
+
+    def with_a_steeper_gradient(setup):
+        def steeper(params, *rest):
+            return loss(setup)(jax.tree.map(lambda x: x + 0.01 * (x - jax.lax.stop_gradient(x)), params), *rest)
+
+        return steeper if setup.stage.micro_batch_size > 1 else loss(setup)
+
+    def restore_badly(*arguments):
+        state = restore(*arguments)
+        return dataclasses.replace(state, params=scaled(state.params, 1 + 1e-6))
+
+    factors = iter([1.02, 1])
+    monkeypatch.setattr(agreement.Setup, "loss", property(with_a_steeper_gradient))
+    monkeypatch.setattr(agreement, "writer_on", lambda m, c, p, *rest: writer_on(m, c, scaled(p, next(factors)), *rest))
+    monkeypatch.setattr(Checkpoints, "restore", restore_badly)
+    machine = Agreement()
+    assert missed(machine.training()) == ["gradients, highest precision"]
+    assert "decoded events" in missed(machine.decoding())
+    assert missed(machine.checkpoints()) == ["restored state"]
+
+
+def crash():
+    raise RuntimeError("no kernel image is available")
+
+
+@pytest.mark.parametrize(
+    ("part", "sign"),
+    [
+        (lambda: [Comparison("losses", 0.2, 0.1)], "MISS"),
+        (lambda: [Comparison("losses", float("nan"), 0.1)], "MISS"),
+        (crash, "RuntimeError: no kernel image is available"),
+    ],
+)
+def test_a_failed_part_exits_1_and_the_rest_still_run(ceg, tmp_path, monkeypatch, part, sign):
+    output, before_the_last = tmp_path / "report.txt", []
+    monkeypatch.setattr(Agreement, "training", lambda _: part())
+    monkeypatch.setattr(Agreement, "decoding", lambda _: [])
+    monkeypatch.setattr(Agreement, "checkpoints", lambda _: before_the_last.append(output.read_text()) or [])
+    monkeypatch.setattr(checking.Timer, "__init__", lambda _: None)
+    for name in ("training", "decoding"):
+        monkeypatch.setattr(checking.Timer, name, lambda _: [])
+    assert ceg("check", f"--output={output}")[0] == 1
+    assert sign in output.read_text() and "A CHECK FAILED" in output.read_text()
+    assert "did not get past saving and restoring" in before_the_last[0]

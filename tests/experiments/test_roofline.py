@@ -1,0 +1,88 @@
+"""The bound, on programs small enough to work out by hand."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from ceg_jax.decoding import search
+from ceg_jax.experiments.decoding_cost import search_trips
+from ceg_jax.experiments.roofline import LAUNCH_SECONDS, Rates, kernels, least_seconds
+
+PROGRAM = """HloModule jit_step, is_scheduled=true, num_partitions=8
+
+%read_a_row (table: f32[100,10], row: s32[]) -> f32[1,10] {
+  %table = f32[100,10]{1,0} parameter(0)
+  %row = s32[] parameter(1)
+  ROOT %slice = f32[1,10]{1,0} dynamic-slice(%table, %row, %row), dynamic_slice_sizes={1,10}
+}
+
+%write_a_row (table: f32[100,10], new: f32[1,10], row: s32[]) -> f32[100,10] {
+  %table = f32[100,10]{1,0} parameter(0)
+  %new = f32[1,10]{1,0} parameter(1)
+  %row = s32[] parameter(2)
+  ROOT %update = f32[100,10]{1,0} dynamic-update-slice(%table, %new, %row, %row)
+}
+
+%body (carry: (f32[100,10], s32[])) -> (f32[100,10], s32[]) {
+  %carry = (f32[100,10]{1,0}, /*index=1*/s32[]) parameter(0)
+  %table = f32[100,10]{1,0} get-tuple-element(%carry), index=0
+  %row = s32[] get-tuple-element(%carry), index=1
+  %read = f32[1,10]{1,0} fusion(%table, %row), kind=kLoop, calls=%read_a_row
+  %written = f32[100,10]{1,0} fusion(%table, %read, %row), kind=kLoop, calls=%write_a_row
+  ROOT %next = (f32[100,10]{1,0}, s32[]) tuple(%written, %row)
+}
+
+ENTRY %main (a: bf16[20,30], b: bf16[30,40], w: f32[100,10], carry: (f32[100,10], s32[])) -> f32[100,10] {
+  %a = bf16[20,30]{1,0} parameter(0)
+  %b = bf16[30,40]{1,0} parameter(1)
+  %w = f32[100,10]{1,0} parameter(2)
+  %carry = (f32[100,10]{1,0}, s32[]) parameter(3)
+  %half = (bf16[20,40]{1,0}, s8[999]{0}) custom-call(%a, %b), custom_call_target="__cublas$gemm", \
+backend_config={"dot_dimension_numbers":{"lhs_contracting_dimensions":["1"]}}
+  %full = f32[10,10]{1,0} dot(%w, %w), lhs_contracting_dims={0}, rhs_contracting_dims={0}
+  %known = (f32[100,10]{1,0}, s32[]) while(%carry), body=%body, backend_config={"known_trip_count":{"n":"3"}}
+  %unknown = (f32[100,10]{1,0}, s32[]) while(%known), body=%body
+  %gather = (f32[100,10]{1,0}, f32[400,10]{1,0}) all-gather-start(%w), replica_groups={{0,1,2,3},{4,5,6,7}}
+  %gathered = f32[400,10]{1,0} all-gather-done(%gather)
+  %scatter = f32[100,10]{1,0} reduce-scatter(%gathered), replica_groups=[2,4]<=[8]
+  ROOT %sum = f32[100,10]{1,0} all-reduce(%scatter), replica_groups={}
+}
+"""
+
+
+def test_each_kernel_is_charged_its_arithmetic_and_traffic():
+    found = [(k.operation.name, k.runs, k.flops, k.moved, k.sent) for k in kernels(PROGRAM, trips=[7])]
+    assert found == [
+        ("half", 1, 2 * 20 * 30 * 40, 2 * (600 + 1200 + 800), 0),
+        ("full", 1, 2 * (2 * 10 * 100 * 10), 4 * (1000 + 1000 + 100), 0),
+        ("read", 3, 0, 40 + 40 + 4, 0),
+        ("written", 3, 0, 3 * 40 + 4, 0),
+        ("read", 7, 0, 40 + 40 + 4, 0),
+        ("written", 7, 0, 3 * 40 + 4, 0),
+        ("gather", 1, 0, 4000 + 4000 + 16000, 3 * 4000),
+        ("scatter", 1, 0, 16000 + 4000, 3 * 4000),
+        ("sum", 1, 0, 2 * 4000, 2 * 4000 * 7 / 8),
+    ]
+
+
+def test_a_kernel_takes_the_time_of_its_slowest_part_and_at_least_a_launch():
+    products, collectives = 48000 / 1e9 + 40000 / 1e9, (12000 + 12000 + 7000) / 1e7
+    seconds = least_seconds(PROGRAM, Rates(flops=1e9, memory=1e9, link=1e7), trips=[7])
+    assert seconds == pytest.approx(products + collectives + 20 * LAUNCH_SECONDS)
+
+
+@pytest.mark.parametrize("items", [4, 48])
+def test_the_estimated_trips_are_those_that_the_search_makes(items):
+    limits, widths = np.random.default_rng(0).integers(1, 30, (2, items), np.int32), []
+
+    def never_ending(cache, tokens, *_):
+        jax.debug.callback(lambda: widths.append(tokens.shape[1]), ordered=True)
+        logits = jax.nn.one_hot(jnp.full(tokens.shape, 4), 5)
+        return logits, logits, cache
+
+    prompts = search.Items(np.zeros((2, items, 1), np.int32), limits, np.zeros((2, items, 2), np.uint32))
+    run = jax.jit(lambda prompts: search.search(never_ending, (), prompts, search.Strategy(30)))
+    np.testing.assert_array_equal(run(prompts).lengths, limits)
+    jax.effects_barrier()
+    assert search_trips(limits) == [widths.count(width) for width in dict.fromkeys(widths)]

@@ -35,7 +35,7 @@ def describe(stages: Sequence[Stage], machine: Machine) -> str:
             f"{len(machine.devices)} x {machine.kind}, each with {gigabytes(machine.usable_bytes)} GB for JAX\n",
             render_table(["stage", "steps", "FLOP", "memory, GB", "disk, GB", "least time", "fits"], rows),
             f"\nIn all, at least {duration(sum(stage.cost.least_seconds for stage in stages))}.",
-            *(f"The {stage.name} stage does not fit: {stage.advice}." for stage in stages if stage.advice),
+            *(f"The {stage.name} stage does not fit: {stage.advice}. Then plan again." for stage in stages if stage.advice),
             *NOTES,
         ]
     )
@@ -69,6 +69,6 @@ def gigabytes(count: float) -> str:
 
 def duration(seconds: float) -> str:
     for unit, length in (("h", 3600), ("min", 60), ("s", 1)):
-        if seconds >= 1.5 * length:
+        if seconds >= length:
             return f"{seconds / length:.1f} {unit}"
     return f"{seconds * 1000:.1f} ms"

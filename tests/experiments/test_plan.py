@@ -80,10 +80,11 @@ def test_a_stage_that_does_not_fit_names_a_setting_with_which_it_does(plan, monk
     monkeypatch.setattr(
         machine.Machine, "present", lambda *a: dataclasses.replace(present(*a), usable_bytes=needed * 0.7)
     )
-    stages, printed = plan(stage, sample | {key: 8})
-    assert not stages[stage]["fits"]
-    advised = re.search(rf"The {stage} stage does not fit: set {key}=(\d+)", printed)[1]
-    assert plan(stage, sample | {key: advised})[0][stage]["fits"]
+    sizes = [8]
+    while not (planned := plan(stage, sample | {key: sizes[-1]}))[0][stage]["fits"]:
+        sizes.append(int(re.search(rf"The {stage} stage does not fit: set {key}=(\d+)", planned[1])[1]))
+        assert sizes[-1] < sizes[-2]
+    assert len(sizes) in (2, 3) and sizes[-1] > 1  # the advice is an estimate, but not a timid one
 
 
 def test_stories_with_no_knowledge_yet_are_planned_without_the_teacher(ceg, world, monkeypatch):

@@ -18,7 +18,7 @@ from tests.processes import ROOT
 
 pytestmark = pytest.mark.slow
 
-BART = BartConfig(encoder_layers=2, decoder_layers=2)
+BART = BartConfig(1024, encoder_layers=2, decoder_layers=2)  # few words, so that the layers are most of the weights
 COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
 
 
@@ -68,8 +68,8 @@ def test_fsdp_gathers_weights_scatters_gradients_and_saves_most_of_their_memory(
     peak, exchanged = on_eight_h100s[8]
     assert {"all-gather", "reduce-scatter"} <= set(exchanged)
     assert max(array.size for array in exchanged["all-reduce"]) < BART.d_model**2  # vectors, and no matrix
-    # Weights, gradients and Adam's two moments. Two layers leave the whole embeddings a large share.
-    assert on_eight_h100s[1][0] - peak > 0.6 * 16 * weights()
+    # Weights, gradients and Adam's two moments.
+    assert on_eight_h100s[1][0] - peak > 0.7 * 16 * weights()
 
 
 @pytest.mark.parametrize("name", GPUS)

@@ -35,7 +35,11 @@ def describe(stages: Sequence[Stage], machine: Machine) -> str:
             f"{len(machine.devices)} x {machine.kind}, each with {gigabytes(machine.usable_bytes)} GB for JAX\n",
             render_table(["stage", "steps", "FLOP", "memory, GB", "disk, GB", "least time", "fits"], rows),
             f"\nIn all, at least {duration(sum(stage.cost.least_seconds for stage in stages))}.",
-            *(f"The {stage.name} stage does not fit: {stage.advice}. Then plan again." for stage in stages if stage.advice),
+            *(
+                f"The {stage.name} stage does not fit: {stage.advice}. Then plan again."
+                for stage in stages
+                if stage.advice
+            ),
             *NOTES,
         ]
     )

@@ -102,8 +102,8 @@ class _Planner:
         spec = self.plan.teacher
         assert spec
         examples = texts.examples_of((Text.of_knowledge(row, spec.relations) for row in self.plan.knowledge), spec)
-        setup = Setup.of(planned_fusion(spec.config, self.mesh), self.settings, examples, self.mesh)
-        return training_cost(setup, self.machine.rates), _training_disk(setup, dev_passes=0)
+        setup = Setup.of(spec.config, self.settings, examples, self.mesh)
+        return self._training(setup), _training_disk(setup, dev_passes=0)
 
     def labelling(self) -> tuple[Cost, int]:
         spec, decode, splits = self.plan.teacher, self.settings.decode, list(self.plan.stories.values())
@@ -114,7 +114,7 @@ class _Planner:
 
     def joint(self) -> tuple[Cost, int]:
         tokens = self._joint.batches.packer.examples.events.values.nbytes
-        return training_cost(self._joint, self.machine.rates), _training_disk(self._joint, self._dev_passes) + tokens
+        return self._training(self._joint), _training_disk(self._joint, self._dev_passes) + tokens
 
     def decoding(self) -> tuple[Cost, int]:
         dev, test, spec = self.plan.stories["dev"], self.plan.stories["test"], self.plan.joint
@@ -133,12 +133,22 @@ class _Planner:
             examples = workload.with_events(examples, workload.typical_lengths(workload.EVENT_LENGTH, len(room), most))
         else:
             examples = texts.examples_of(texts.for_training(stories, spec), spec)
-        return Setup.of(planned_fusion(spec.config, self.mesh), self.settings, examples, self.mesh)
+        return Setup.of(spec.config, self.settings, examples, self.mesh)
 
     @functools.cached_property
     def _dev_passes(self) -> int:
         batches, evals = self._joint.batches, self.settings.joint.evals_per_epoch if self.plan.stories["dev"] else 0
         return sum(has_dev_pass(step, batches, evals) for step in range(1, batches.steps + 1))
+
+    def _training(self, plain: Setup) -> Cost:
+        """With the fused kernels, unless they do not compile for this GPU: a run would then turn them off too."""
+        config = planned_fusion(plain.config, self.mesh)
+        if config.compute.fused:
+            try:
+                return training_cost(dataclasses.replace(plain, config=config), self.machine.rates)
+            except jax.errors.JaxRuntimeError as error:
+                log.warning("The fused kernels do not compile, so the plan is without them: %s", str(error)[:300])
+        return training_cost(plain, self.machine.rates)
 
     def _decoding(
         self,

@@ -81,6 +81,11 @@ def test_training_and_decoding_compile_for_every_gpu(tmp_path, name):
     assert [stage["fits"] for stage in planned["stages"].values()] == [True, True]
 
 
+def test_float32_at_base_width_is_planned_on_the_gpu_with_the_least_shared_memory(tmp_path):
+    flags = ["--device=l4", "--stages=teacher", "--config.model.dtype=float32", "--config.teacher.max_steps=1"]
+    assert plan(tmp_path, BartConfig(512, encoder_layers=1, decoder_layers=1), *flags)["stages"]["teacher"]["fits"]
+
+
 def test_the_compiler_leaves_an_ordinary_start_quiet():
     environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
     done = subprocess.run([sys.executable, "-c", "import jax; jax.devices()"], capture_output=True, env=environment)

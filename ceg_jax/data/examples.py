@@ -1,14 +1,14 @@
 """Stories and knowledge as flat arrays of tokens, in the layout that the model is trained on."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from ceg_jax.data.ragged import Ragged, offsets_of
+from ceg_jax.data.ragged import Ragged
 from ceg_jax.data.records import KnowledgeRow, Relation, Story
 from ceg_jax.data.tokens import BOS, EOS, Tokenizer
 from ceg_jax.errors import UserError
@@ -74,13 +74,15 @@ class Examples:
         return cls(Ragged(*arrays[0:2]), Ragged(*arrays[2:4]), Ragged(*arrays[4:6]), *arrays[6:])
 
 
-def tokenise(texts: Iterable[Text], tokenizer: Tokenizer, max_positions: int) -> Examples:
-    """Tokenises at least one example, refusing any that overruns the position table."""
+def tokenise(texts: Iterable[Text], tokenizer: Tokenizer, max_positions: int, *, vocab_size: int = 0) -> Examples:
+    """Tokenises at least one example, refusing any that overruns the position table or an embedding of `vocab_size`."""
     remaining = iter(texts)
     parts = []
     while chunk := list(itertools.islice(remaining, CHUNK)):
         parts.append(_tokenise_chunk(chunk, tokenizer))
         _check_lengths(parts[-1], chunk, max_positions)
+        if vocab_size:
+            _check_ids(parts[-1], chunk, tokenizer, vocab_size)
     return Examples(
         contexts=Ragged.concatenate([part.contexts for part in parts]),
         endings=Ragged.concatenate([part.endings for part in parts]),
@@ -98,7 +100,7 @@ def _tokenise_chunk(texts: Sequence[Text], tokenizer: Tokenizer) -> Examples:
     has_ending = np.array([text.ending is not None for text in texts])
 
     questions = [question for text in texts for question in text.questions]
-    prompts = tokenizer.encode_flat(question.relation.prompt_for(question.sentence) for question in questions)
+    prompts = tokenizer.encode_flat(q.relation.prompt_for(q.sentence, tokenizer.added) for q in questions)
     events = tokenizer.encode_flat("" if question.event is None else " " + question.event for question in questions)
     has_event = np.array([question.event is not None for question in questions], bool)
     starts = Ragged.repeated(START, np.ones_like(has_event))
@@ -113,16 +115,30 @@ def _tokenise_chunk(texts: Sequence[Text], tokenizer: Tokenizer) -> Examples:
 
 
 def _check_lengths(examples: Examples, texts: Sequence[Text], max_positions: int) -> None:
-    each = np.arange(len(texts) + 1)
-    for what, sequences, firsts in (
-        ("the story", examples.contexts, each),
-        ("the ending", examples.endings, each),
-        ("an event with its prompt", examples.events, offsets_of(examples.event_counts)),
-    ):
+    for what, sequences, owners in _sequences(examples):
         lengths = sequences.lengths()
         for index in np.flatnonzero(lengths > max_positions):
-            origin = texts[int(np.searchsorted(firsts, index, side="right")) - 1].origin
             raise UserError(
-                f"{origin}: {what} has {lengths[index]} tokens, and this BART has {max_positions} positions. "
-                "Shorten it or leave it out."
+                f"{texts[owners[index]].origin}: {what} has {lengths[index]} tokens, and this BART has "
+                f"{max_positions} positions. Shorten it or leave it out."
             )
+
+
+def _check_ids(examples: Examples, texts: Sequence[Text], tokenizer: Tokenizer, vocab_size: int) -> None:
+    """Only the ids in use: some BARTs lack a row for <mask>. JAX would clip such an id, or give NaN."""
+    for what, sequences, owners in _sequences(examples):
+        for place in np.flatnonzero(sequences.values >= vocab_size):
+            id, index = int(sequences.values[place]), np.searchsorted(sequences.offsets, place, side="right") - 1
+            raise UserError(
+                f"The model's embedding has {vocab_size:,} rows, and none for the token {tokenizer.token(id)!r} "
+                f"(id {id}), which its tokenizer finds in {what} at {texts[owners[index]].origin}. After adding "
+                "tokens to a tokenizer, call resize_token_embeddings on its BART and save both."
+            )
+
+
+def _sequences(examples: Examples) -> Iterator[tuple[str, Ragged, np.ndarray]]:
+    """Each kind of sequence, with the example that each one belongs to."""
+    each = np.arange(len(examples))
+    yield "the story", examples.contexts, each
+    yield "the ending", examples.endings, each
+    yield "an event with its prompt", examples.events, each.repeat(examples.event_counts)

@@ -26,10 +26,10 @@ class Relation:
     type: str
     prompt: str  # holds SENTENCE_SLOT once
 
-    def prompt_for(self, sentence: str) -> str:
+    def prompt_for(self, sentence: str, whole: tuple[str, ...] = ()) -> str:
         if SENTENCE_SLOT not in self.prompt:
             raise UserError(f"The prompt {self.prompt!r} lacks {SENTENCE_SLOT}.")
-        return self.prompt.replace(SENTENCE_SLOT, sentence_in_prompt(sentence))
+        return self.prompt.replace(SENTENCE_SLOT, sentence_in_prompt(sentence, whole))
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,10 +61,13 @@ class Prediction:
 
 
 @functools.lru_cache(maxsize=1)  # every relation asks about the same sentence in turn
-def sentence_in_prompt(sentence: str) -> str:
-    """Strips a sentence and drops its trailing punctuation, as the authors' release does."""
+def sentence_in_prompt(sentence: str, whole: tuple[str, ...] = ()) -> str:
+    """Strips a sentence and drops its trailing punctuation, as the authors' release does.
+
+    A token among `whole`, such as [MALE], keeps its bracket.
+    """
     sentence = sentence.strip()
     end = len(sentence)
-    while end and not sentence[end - 1].isalnum():
+    while end and not sentence[end - 1].isalnum() and not sentence.endswith(whole, 0, end):
         end -= 1
     return sentence[:end]

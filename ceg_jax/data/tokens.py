@@ -1,7 +1,8 @@
-"""BART's tokenizer: no special tokens added, and none read out of users' text."""
+"""BART's tokenizer: it adds no special tokens, and reads none of BART's own out of users' text."""
 
 import collections
 import itertools
+import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -23,6 +24,7 @@ _WHOLE_TEXT = re.compile(r".+", re.DOTALL)
 
 class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        backend = _with_users_tokens_as_words(backend)
         backend.add_special_tokens([token for token in SPECIAL_TOKENS if backend.token_to_id(token) is not None])
         backend.encode_special_tokens = True  # a literal "</s>" in a story is text
         backend.no_padding()
@@ -31,18 +33,18 @@ class Tokenizer:
         backend.decoder = tokenizers.decoders.ByteLevel()
         self._backend = backend
         added = backend.get_added_tokens_decoder().values()
-        customised = backend.normalizer is not None or not all(token.special for token in added)
+        self.added = tuple(token.content for token in added if not token.special)
+        customised = backend.normalizer is not None or self.added
         self._piece = _WHOLE_TEXT if customised else _WORD
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
-        """Reads tokenizer.json, or the vocab.json and merges.txt of an older BART."""
+        """Reads tokenizer.json, or the vocab.json, merges.txt and added_tokens.json of an older BART."""
         try:
             if (folder / "tokenizer.json").exists():
-                backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+                backend = tokenizers.Tokenizer.from_buffer((folder / "tokenizer.json").read_bytes())
             else:
-                pairs = tokenizers.models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
-                backend = tokenizers.Tokenizer(pairs)
+                backend = _older_backend(folder)
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"{folder} needs tokenizer.json, or vocab.json and merges.txt: {error}") from error
         if [backend.token_to_id(token) for token in SPECIAL_TOKENS[:3]] != [BOS, PAD, EOS]:
@@ -65,6 +67,32 @@ class Tokenizer:
         tokens = Ragged.of(self.encode(list(number_of)))
         return tokens.take(np.array(numbers, np.int64)).joined(np.array(counts, np.int64))
 
+    def token(self, id: int) -> str:
+        return self._backend.decode([id], skip_special_tokens=False)
+
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         texts = self._backend.decode_batch(sequences, skip_special_tokens=True)
         return [_LOOSE_SPACE.sub("", text.replace(" ' ", "'")).strip() for text in texts]
+
+
+def _with_users_tokens_as_words(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """A token such as [MALE] stands in stories. Left special, it would be split like "</s>" and lost in decoding."""
+    added = backend.get_added_tokens_decoder().values()
+    if not any(token.special and token.content not in SPECIAL_TOKENS for token in added):
+        return backend
+    stored = json.loads(backend.to_str())
+    for token in stored["added_tokens"]:
+        token["special"] = token["content"] in SPECIAL_TOKENS
+    return tokenizers.Tokenizer.from_str(json.dumps(stored))
+
+
+def _older_backend(folder: Path) -> tokenizers.Tokenizer:
+    vocabulary = json.loads((folder / "vocab.json").read_bytes())
+    lines = (folder / "merges.txt").read_bytes().decode().splitlines()
+    pairs = (line.split(" ") for line in lines if line and not line.startswith("#version"))
+    merges = [(left, right) for left, right in pairs]
+    listing = folder / "added_tokens.json"
+    added = json.loads(listing.read_bytes()) if listing.exists() else {}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary | added, merges))
+    backend.add_special_tokens(list(added))
+    return backend

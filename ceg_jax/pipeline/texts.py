@@ -47,11 +47,12 @@ def for_training(stories: Sequence[Story], spec: ModelSpec) -> Iterator[Text]:
 
 
 def examples_of(texts: Iterable[Text], spec: ModelSpec) -> Examples:
-    return tokenise(texts, spec.tokenizer, spec.config.bart.max_position_embeddings)
+    bart = spec.config.bart
+    return tokenise(texts, spec.tokenizer, bart.max_position_embeddings, vocab_size=bart.vocab_size)
 
 
 def check_fit(texts: Iterable[Text], spec: ModelSpec) -> None:
-    """Refuses what overruns the position table now, not hours into a run."""
+    """Refuses what overruns the position table or the embedding now, not hours into a run."""
     remaining = iter(texts)
     while chunk := list(itertools.islice(remaining, CHUNK)):
         examples_of(chunk, spec)

@@ -1,0 +1,83 @@
+"""Tokens that a user added to BART's tokenizer, and ids that the embedding lacks."""
+
+import dataclasses
+import json
+
+import pytest
+import tokenizers
+
+from ceg_jax.data.records import Story
+from ceg_jax.data.tokens import EOS, Tokenizer
+from ceg_jax.errors import UserError
+from ceg_jax.model.saved import save_model
+from ceg_jax.pipeline import texts
+from tests import tiny
+
+TEXT = "Then [MALE] met [MALE]."
+
+
+@pytest.fixture
+def backend(tmp_path):
+    """As transformers' add_special_tokens leaves it."""
+    tiny.tokenizer().save(tmp_path)
+    backend = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    backend.add_special_tokens(["[MALE]"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    return backend
+
+
+def spec_with(folder, rows):
+    return dataclasses.replace(tiny.spec(vocab_size=rows), tokenizer=Tokenizer.load(folder))
+
+
+@pytest.mark.parametrize("layout", ["tokenizer.json", "vocab.json", "saved again"])
+def test_an_added_special_token_is_one_id_and_survives_decoding(backend, tmp_path, layout):
+    if layout == "vocab.json":
+        (tmp_path / "tokenizer.json").unlink()
+        backend.model.save(str(tmp_path))
+        (tmp_path / "added_tokens.json").write_text(json.dumps({"[MALE]": backend.token_to_id("[MALE]")}))
+    elif layout == "saved again":
+        Tokenizer.load(tmp_path).save(tmp_path)
+    tokenizer, expected = Tokenizer.load(tmp_path), backend.encode(TEXT).ids
+    assert expected.count(backend.token_to_id("[MALE]")) == 2
+    assert tokenizer.encode([TEXT])[0] == tokenizer.encode_flat([TEXT])[0].tolist() == expected
+    assert tokenizer.decode([[*expected, EOS]]) == [TEXT]
+    assert tokenizer.decode(tokenizer.encode(["A </s> <mask>"])) == ["A </s> <mask>"]
+
+
+def test_a_prompt_keeps_an_added_token_whole_at_the_end_of_its_sentence(backend, tmp_path):
+    spec = spec_with(tmp_path, backend.get_vocab_size())
+    prompts = texts.examples_of([texts.for_generation(Story(("Al met [MALE].",)), spec)], spec).events
+    assert spec.tokenizer.decode([prompts[0].tolist()]) == ["before Al met [MALE] they want"]
+
+
+@pytest.mark.parametrize(
+    ("story", "place"),
+    [
+        (Story((TEXT,), "It ended.", ("a", "b", "c")), "the story"),
+        (Story(("Al woke.",), TEXT, ("a", "b", "c")), "the ending"),
+        (Story(("Al woke.",), "It ended.", ("a", "b", TEXT)), "an event with its prompt"),
+    ],
+)
+def test_a_token_without_a_row_is_named_only_when_it_is_used(backend, tmp_path, story, place):
+    rows = backend.token_to_id("[MALE]")
+    spec = spec_with(tmp_path, rows)
+    texts.check_fit(texts.for_training(tiny.STORIES, spec), spec)
+    with pytest.raises(UserError, match=rf"{rows} rows, and none for the token '\[MALE\]' .* {place} at row 5"):
+        texts.check_fit(texts.for_training([*tiny.STORIES, dataclasses.replace(story, origin="row 5")], spec), spec)
+
+
+def test_training_and_generating_name_a_token_without_a_row(ceg, world, tmp_path):
+    tiny.tokenizer().save(tmp_path)
+    backend = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    rows = backend.get_vocab_size()
+    backend.add_tokens(["ked bre"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    spec = spec_with(tmp_path, rows)
+    save_model(tmp_path / "model", spec, tiny.params(spec.config))
+    for command in (
+        ["generate", f"--model={tmp_path / 'model'}", "--story=Al cooked bread."],
+        world.train_joint(tmp_path / "run", {"joint.init": tmp_path / "model"}),
+    ):
+        status, _, log = ceg(*command)
+        assert status == 2 and "none for the token 'ked bre'" in log

@@ -1,6 +1,8 @@
 """Fixtures for every test."""
 
 import gc
+import io
+import logging
 import os
 import tempfile
 from importlib.metadata import version
@@ -29,13 +31,40 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+class RealData:
+    """A folder in which a missing file skips the test that asks for it."""
+
+    def __init__(self, folder):
+        self._folder = folder
+
+    def __truediv__(self, name):
+        if not (self._folder / name).exists():
+            pytest.skip(f"needs {name}, which the project does not ship, in the folder that CEG_TEST_DATA names")
+        return self._folder / name
+
+
+def real_data_folder():
+    named = os.environ.get("CEG_TEST_DATA")
+    folder = Path(named).expanduser().absolute() if named else Path(__file__).parents[2] / "shared"
+    if named and not folder.is_dir():
+        raise pytest.UsageError(f"CEG_TEST_DATA names {folder}, which is not a folder.")
+    return folder
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Real data and the authors' numbers, which are not ours to pass on."""
-    folder = Path(__file__).parents[2] / "shared"
-    if not folder.is_dir():
-        pytest.skip("needs the real data and the release's reference files, which the project does not ship")
-    return folder
+    return RealData(real_data_folder())
+
+
+@pytest.fixture
+def warnings():
+    """Returns what the package has warned of so far, even after a command has taken over its log."""
+    handler, logger = logging.StreamHandler(io.StringIO()), logging.getLogger("ceg_jax")
+    handler.setLevel(logging.WARNING)
+    logger.addHandler(handler)
+    yield handler.stream.getvalue
+    logger.removeHandler(handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

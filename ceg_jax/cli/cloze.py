@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ceg_jax.cli.data_flags import whole_number
 from ceg_jax.cli.model_flags import add_decoding_flags, decode_options, open_model
+from ceg_jax.data.preview import announce, counted
 from ceg_jax.evaluation.tables import FORMATS, render_table
 
 _RULES = {"mean": "log-probability a token", "sum": "total log-probability"}
@@ -25,6 +26,7 @@ def run(args: argparse.Namespace) -> None:
     from ceg_jax.pipeline.generation import require_ending_writer
 
     options, items = decode_options(args), read_cloze(args.data)[: args.limit or None]
+    announce(f"{counted(len(items))} from {args.data}, each with two endings", items[0].story)
     spec = open_model(args)
     require_ending_writer(spec)
     probes.check_cloze(items, spec)

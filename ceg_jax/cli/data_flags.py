@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ceg_jax.data.preview import announce, counted
 from ceg_jax.data.records import Story
 from ceg_jax.errors import UserError
 
@@ -41,7 +42,10 @@ def select_stories(args: argparse.Namespace, *, with_endings: bool = True) -> Se
     if not stories:
         advice = "." if split == "all" else f" in its {split} split. Choose another with --split, or --split=all."
         raise UserError(f"{args.data} has no stories{advice}")
-    return Selection(source, split, stories[: args.limit] if args.limit else stories, len(stories))
+    chosen = stories[: args.limit or None]
+    what = f"{counted(len(stories))} from {args.data}" + ("" if split == "all" else f", in its {split} split")
+    announce(what + (f", and kept {len(chosen):,}" if len(chosen) < len(stories) else ""), chosen[0])
+    return Selection(source, split, chosen, len(stories))
 
 
 def whole_number(text: str) -> int:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from ceg_jax.cli.data_flags import add_data_flags, select_stories
 from ceg_jax.cli.model_flags import add_decoding_flags, decode_options, open_model
+from ceg_jax.data.preview import announce, printable
 from ceg_jax.data.records import Prediction
 from ceg_jax.errors import UserError
-from ceg_jax.evaluation.tables import printable, render_table
+from ceg_jax.evaluation.tables import render_table
 from ceg_jax.files import replacing_file
 
 
@@ -36,6 +37,8 @@ def run(args: argparse.Namespace) -> None:
             raise UserError(f"{args.output} holds an evaluation, whose predictions this would replace. Choose another.")
     options = decode_options(args)
     stories = select_stories(args, with_endings=False).stories if args.data else [story_from_text(args.story)]
+    if not args.data:
+        announce("1 story from --story", stories[0])
     spec = open_model(args)
 
     from ceg_jax.model.saved import load_params

@@ -1,4 +1,4 @@
-"""`ceg score-events`: sacreBLEU on GLUCOSE's test key, for each dimension."""
+"""`ceg score-events`: sacreBLEU of events against GLUCOSE's test key, for each dimension."""
 
 import argparse
 import json
@@ -7,8 +7,10 @@ from pathlib import Path
 
 from ceg_jax.cli.data_flags import whole_number
 from ceg_jax.cli.model_flags import add_decoding_flags, decode_options, open_model
+from ceg_jax.data.preview import announce, counted
+from ceg_jax.data.records import Story
 from ceg_jax.errors import UserError
-from ceg_jax.evaluation.tables import FORMATS, render_table
+from ceg_jax.evaluation.tables import FORMATS, render_note, render_table
 from ceg_jax.files import replacing_file, require_vacant
 
 log = logging.getLogger(__name__)
@@ -25,11 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ceg_jax.data.answer_key import read_answer_key
-    from ceg_jax.evaluation.event_scores import event_bleu
+    from ceg_jax.evaluation.event_scores import NOT_COMPARABLE, event_bleu
     from ceg_jax.model.saved import load_params
     from ceg_jax.pipeline import probes, texts
 
     options, key = decode_options(args), read_answer_key(args.key)[: args.limit or None]
+    what = f"{counted(len(key), 'item', 'items')} about {counted(len({item.story for item in key}))} from {args.key}"
+    announce(what, Story(key[0].story, origin=key[0].origin))
     if args.output:
         require_vacant(args.output)
     spec = open_model(args)
@@ -50,6 +54,10 @@ def run(args: argparse.Namespace) -> None:
 
     rows = [row(str(number), name) for number, name in sorted({(item.dimension, item.relation) for item in items})]
     print(render_table(["Dimension", "Relation", "Items", "sacreBLEU"], [*rows, row("all", "")], args.format))
+    if args.format == "csv":
+        log.info(NOT_COMPARABLE)
+    else:
+        print(f"\n{render_note(NOT_COMPARABLE, args.format)}")
     if args.output:
         with replacing_file(args.output) as file:
             for item, event in answered:

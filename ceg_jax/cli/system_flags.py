@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ceg_jax.cli.data_flags import add_data_flags, select_stories, whole_number
+from ceg_jax.data.preview import announce, counted
+from ceg_jax.data.records import Story
 from ceg_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -40,4 +42,8 @@ def select_systems(args: argparse.Namespace, locations: "Sequence[Location]", *,
         selection = select_stories(args)
         data = Data(selection.stories, selection.available, selection.source.is_sample)
     systems = read_systems(locations, data, args.limit)
+    if systems and not data:
+        first = systems[0].predictions[0]
+        what = f"{counted(len(systems[0].predictions))} from {locations[0].path}"
+        announce(what, Story(first.story, first.target, origin=systems[0].name))
     return [*systems, copy_baseline(systems[0])] if copy and systems else systems

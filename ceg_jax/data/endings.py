@@ -1,42 +1,54 @@
 """Endings to be scored: predictions.jsonl, or one ending a line."""
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ceg_jax.data import limits
-from ceg_jax.data.json_lines import is_json_lines, read_records
+from ceg_jax.data.formats import Format, file_format
+from ceg_jax.data.json_lines import read_records
+from ceg_jax.data.leftovers import leftovers
 from ceg_jax.data.lines import read_lines, tidy
 from ceg_jax.data.records import Prediction, Story
 from ceg_jax.data.sentences import text_key
-from ceg_jax.data.story_files import checked_sentences
-from ceg_jax.data.tables import TABLE_SUFFIXES
+from ceg_jax.data.story_fields import checked_sentences
 from ceg_jax.errors import UserError
 
+logger = logging.getLogger(__name__)
 
-def read_predictions(path: Path, stories: Sequence[Story], *, available: int | None = None) -> list[Prediction]:
+
+def read_predictions(
+    path: Path, stories: Sequence[Story], *, available: int | None = None, system: str = ""
+) -> list[Prediction]:
     """One prediction for each story. Where `stories` are the first of `available`, a file of that many is cut too."""
     counts = {len(stories), available or len(stories)}
-    if is_json_lines(path):
+    format = file_format(path)
+    if format in (Format.TABLE, Format.PARQUET):  # its quotes and other columns would be scored as words
+        raise UserError(
+            f"{path} is named as a table, or has a table's header. "
+            "Save the endings as a .txt file, one a line, without quoting or a header."
+        )
+    if format is Format.JSON_LINES:
         found = list(_predictions(path))
         if not min(counts) < len(found) < max(counts):  # each line names its story, so none can have shifted
             _check_count(path, len(found), counts)
-        return [_paired(*entry, story) for entry, story in zip(found, stories, strict=False)]
-    endings = _plain_endings(path)
-    # Blank lines after a full set of endings cannot have shifted any. Anywhere else, one may be an empty ending.
-    filled = sum(map(bool, endings))
-    if len(endings) not in counts and filled in counts and all(endings[:filled]):
-        del endings[filled:]
-    _check_count(path, len(endings), counts, empty=len(endings) - filled)
-    return [Prediction(story.context, story.ending, ending) for story, ending in zip(stories, endings, strict=False)]
+        predictions = [_paired(*entry, story) for entry, story in zip(found, stories, strict=False)]
+    else:
+        endings = zip(stories, _plain_endings(path, counts), strict=False)
+        predictions = [Prediction(story.context, story.ending, ending) for story, ending in endings]
+    return _reviewed(predictions, path, system)
 
 
-def read_prediction_lines(path: Path) -> list[Prediction]:
+def read_prediction_lines(path: Path, *, system: str = "") -> list[Prediction]:
+    """Predictions that bring their own stories."""
+    if file_format(path) is not Format.JSON_LINES:
+        raise UserError(f"{path} is read as one ending a line, so it needs its stories. Name them with --data.")
     predictions = [prediction for prediction, _ in _predictions(path)]
     if not predictions:
         raise UserError(f"{path} holds no predictions.")
-    return predictions
+    return _reviewed(predictions, path, system)
 
 
 def prediction_line(prediction: Prediction) -> str:
@@ -68,13 +80,22 @@ def _predictions(path: Path) -> Iterator[tuple[Prediction, str]]:
         yield Prediction(story, target, record.text("ending"), relations, events, samples), record.origin
 
 
-def _plain_endings(path: Path) -> list[str]:
-    if path.suffix.lower() in TABLE_SUFFIXES:  # its quotes and other columns would be scored as words
-        raise UserError(f"{path} is named as a table. Save the endings as a .txt file, one a line, without quoting.")
+def _reviewed(predictions: list[Prediction], path: Path, system: str) -> list[Prediction]:
+    for warning in leftovers(f"{system} ({path})" if system else str(path), predictions):
+        logger.warning(warning)
+    return predictions
+
+
+def _plain_endings(path: Path, counts: set[int]) -> list[str]:
     endings = []
     for number, line in enumerate(read_lines(path), start=1):
         endings.append(tidy(line))
         limits.check_length(endings[-1], limits.MAX_EVENT_CHARACTERS, "the ending", f"{path}, row {number}")
+    # Blank lines after a full set of endings cannot have shifted any. Anywhere else, one may be an empty ending.
+    filled = sum(map(bool, endings))
+    if len(endings) not in counts and filled in counts and all(endings[:filled]):
+        del endings[filled:]
+    _check_count(path, len(endings), counts, empty=len(endings) - filled)
     return endings
 
 

@@ -9,12 +9,14 @@ from ceg_jax.data import limits
 from ceg_jax.data.records import KnowledgeRow, Statement
 from ceg_jax.data.relations import PAPER_RELATIONS
 from ceg_jax.data.sentences import split_sentences, text_key
-from ceg_jax.data.story_files import checked_sentences
+from ceg_jax.data.story_fields import checked_sentences
 from ceg_jax.data.tables import Row, whole_number
 from ceg_jax.errors import UserError
 
 STATEMENT_COLUMNS = {dimension: f"{dimension}_specificNL" for dimension in range(1, 11)}
 COLUMNS = ("story", "selected_sentence", *STATEMENT_COLUMNS.values())
+SEPARATOR = "****"  # between a story's sentences in some releases, and between the test key's references
+UNEVEN = "Rows kept although the story does not split into five sentences"  # GLUCOSE's own file has some
 
 _LAST_CAUSE = 5
 _STORY_SENTENCES = 5
@@ -51,13 +53,15 @@ def event_half(statement: str, dimension: int) -> str | None:
 
 def glucose_rows(rows: Iterable[Row], oddities: Oddities) -> Iterator[KnowledgeRow]:
     for row in rows:
+        if any(SEPARATOR in row[column] for column in STATEMENT_COLUMNS.values()):
+            raise UserError(f"{row.origin}: this is GLUCOSE's test key, which is for scoring. Use its training data.")
         located = _locate(row)
         if located is None:
             oddities.add("Rows left out because the selected sentence is not in the story", row.origin)
             continue
         story, sentence = located
         if len(story) != _STORY_SENTENCES:
-            oddities.add("Rows kept although the story does not split into five sentences", row.origin)
+            oddities.add(UNEVEN, row.origin)
         yield KnowledgeRow(story, sentence, tuple(_statements(row, oddities)), row.origin)
 
 
@@ -81,12 +85,10 @@ def _statements(row: Row, oddities: Oddities) -> Iterator[Statement]:
 def _locate(row: Row) -> tuple[tuple[str, ...], int] | None:
     """The story's sentences and the selected one's place. Its text decides; the stated index only breaks a tie."""
     text, selected = row["story"], row["selected_sentence"]
-    if "****" in text:
-        raise UserError(f"{row.origin}: this is GLUCOSE's test key, which is for scoring. Use its training data.")
     if not text or not selected:
         raise UserError(f"{row.origin}: {'selected_sentence' if text else 'story'} is empty.")
     limits.check_length(text, limits.MAX_STORY_CHARACTERS, "the story", row.origin)
-    story = checked_whole_story(_split_story(text), row.origin)
+    story = checked_whole_story(tuple(text.split(SEPARATOR)) if SEPARATOR in text else _split_story(text), row.origin)
     places = [place for place, sentence in enumerate(story) if sentence == selected]
     places = places or [place for place, sentence in enumerate(story) if text_key([sentence]) == text_key([selected])]
     if len(places) > 1 and "selected_sentence_index" in row:
@@ -95,7 +97,7 @@ def _locate(row: Row) -> tuple[tuple[str, ...], int] | None:
     if places:
         return story, places[0]
     # Where a full stop is missing, the selected sentence still shows where its own ends are.
-    before, found, after = text.partition(selected)
+    before, found, after = text.replace(SEPARATOR, " ").partition(selected)
     if not found:
         return None
     earlier = split_sentences(before)

@@ -9,8 +9,6 @@ from typing import Any
 from ceg_jax.data.lines import filled_lines
 from ceg_jax.errors import UserError
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-
 
 @dataclass(frozen=True, slots=True)
 class Record:
@@ -55,14 +53,6 @@ class Record:
             text.encode()
         except UnicodeEncodeError as error:
             raise UserError(f'{self.origin}: "{key}" holds half of a character, such as a cut emoji.') from error
-
-
-def is_json_lines(path: Path) -> bool:
-    """Goes by the first line as well as the name, since the release calls its JSON Lines files `.txt`."""
-    if path.suffix.lower() in JSON_SUFFIXES:
-        return True
-    first, _ = next(filled_lines(path), ("", ""))
-    return "".join(first[:40].split()).startswith(('{"', "{'", '[{"'))
 
 
 def read_records(path: Path) -> Iterator[Record]:

@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ceg_jax.data import glucose, limits
-from ceg_jax.data.hub import local_path, read_parts
-from ceg_jax.data.json_lines import is_json_lines, read_records
+from ceg_jax.data.formats import Format, identify
+from ceg_jax.data.hub import hub_parts, parquet_parts
+from ceg_jax.data.json_lines import read_records
 from ceg_jax.data.lines import tidy
 from ceg_jax.data.records import KnowledgeRow, Relation, Statement, Story
 from ceg_jax.data.relations import PAPER_RELATIONS
@@ -37,7 +38,7 @@ def read_knowledge(source: str, relations: Sequence[Relation]) -> list[Knowledge
     if not rows:
         raise UserError(" ".join([f"{source} holds no statements for {', '.join(names)}.", *oddities.report()]))
     for line in oddities.report():
-        logger.warning(line)
+        logger.log(logging.INFO if line.startswith(glucose.UNEVEN) else logging.WARNING, line)
     taught = {statement.relation for row in rows for statement in row.statements}
     if untaught := [name for name in names if name not in taught]:
         logger.warning(f"{source} has no statements for {', '.join(untaught)}, so the teacher will not learn those.")
@@ -64,8 +65,9 @@ def without_stories(rows: Iterable[KnowledgeRow], stories: Iterable[Story]) -> t
 
 
 def _rows(source: str, names: Sequence[str], oddities: glucose.Oddities) -> Iterator[KnowledgeRow]:
-    path = local_path(source)
-    if parts := read_parts(source):
+    path, format = identify(source)
+    if format in (Format.HUB, Format.PARQUET):
+        parts = hub_parts(source) if format is Format.HUB else parquet_parts(path)
         # A data set's dev and test splits are there to score a teacher, not to train it.
         training = [part for part in parts if part.split == "train"] or parts
         if len(training) < len(parts):
@@ -73,7 +75,7 @@ def _rows(source: str, names: Sequence[str], oddities: glucose.Oddities) -> Iter
         for part in training:
             require_columns(part.columns, glucose.COLUMNS, part.name)
             yield from glucose.glucose_rows(part.rows(), oddities)
-    elif is_json_lines(path):
+    elif format is Format.JSON_LINES:
         yield from _grouped_statements(path, names)
     else:
         yield from glucose.glucose_rows(read_table(path, glucose.COLUMNS), oddities)

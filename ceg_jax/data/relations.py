@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ceg_jax.data import limits
-from ceg_jax.data.hub import local_path
-from ceg_jax.data.json_lines import is_json_lines, read_records
+from ceg_jax.data.formats import Format, file_format, local_path
+from ceg_jax.data.json_lines import read_records
 from ceg_jax.data.lines import tidy
 from ceg_jax.data.records import SENTENCE_SLOT, Relation
 from ceg_jax.data.sentences import text_key
@@ -62,7 +62,7 @@ def keep_types(relations: Sequence[Relation], types: str) -> tuple[Relation, ...
 
 
 def _entries(path: Path) -> Iterator[tuple[list[str], str]]:
-    if is_json_lines(path):
+    if file_format(path) is Format.JSON_LINES:
         return (([tidy(record.text(key)) for key in _FIELDS], record.origin) for record in read_records(path))
     return (([row[column] for column in _FIELDS], row.origin) for row in read_table(path, _FIELDS))
 

@@ -43,6 +43,10 @@ def split_sentences(text: str) -> tuple[str, ...]:
     return tuple(filter(None, pieces))
 
 
+def ends_with_stop(text: str) -> bool:
+    return text.rstrip("\"'\u201d\u2019»)] ").endswith((".", "!", "?", "…"))
+
+
 def text_key(sentences: Iterable[str]) -> str:
     """What is left of a text without case, accents, spacing or punctuation, so that "do n't" equals "Don't"."""
     return _NOT_ALPHANUMERIC.sub("", unicodedata.normalize("NFKD", "".join(sentences)).casefold())

@@ -7,11 +7,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from ceg_jax.data.hub import Part, local_path, read_parts
+from ceg_jax.data.formats import SPLITS, STORY_COLUMNS, Format, file_format, identify, official_files, pair_files
+from ceg_jax.data.hub import Part, hub_parts, parquet_parts
+from ceg_jax.data.misreads import review, without_repeated_endings
 from ceg_jax.data.records import Relation, Story
+from ceg_jax.data.running_text import whole_story
 from ceg_jax.data.sentences import text_key
-from ceg_jax.data.story_files import grf_stories, read_story_file, release_line, table_stories, text_story
-from ceg_jax.data.tables import column_positions, describe_columns
+from ceg_jax.data.story_fields import checked_story
+from ceg_jax.data.story_files import file_stories, grf_stories, release_line
+from ceg_jax.data.story_tables import table_stories
+from ceg_jax.data.tables import column_key, column_positions, describe_columns
 from ceg_jax.errors import UserError
 
 __all__ = [
@@ -29,7 +34,6 @@ logger = logging.getLogger(__name__)
 
 SAMPLE_FOLDER = Path(__file__).parent / "sample"
 SAMPLE_MARK = "SAMPLE"  # a file beside the sample's stories, once they are labelled
-SPLITS = ("train", "dev", "test")
 
 # The paper trains on all of spring 2016 and the start of winter 2017, whose rest is test and then dev.
 _SPRING_STORIES = 45_496
@@ -72,21 +76,16 @@ def read_stories(source: str, *, with_endings: bool = True) -> StorySource:
 
     Without endings, all the sentences of running text are context, and other formats may leave the ending out.
     """
-    path = SAMPLE_FOLDER if source == "sample" else local_path(source)
-    stories: _Splits | Sequence[Story] | None = _folder_stories(path, with_endings)
-    if stories is None:
-        if parts := read_parts(source):
-            stories = _part_stories(parts, with_endings)
-        elif path.is_dir():
-            raise UserError(
-                f"{path} is not a folder of stories. It should hold train.txt, dev.txt and test.txt; or train/, dev/ "
-                "and test/ with source.csv and target.csv; or the two official ROCStories CSVs (spring2016 and "
-                "winter2017); or Parquet files. To read a single file, name the file."
-            )
-        else:
-            stories = list(read_story_file(path, with_endings))
+    path, format = identify(str(SAMPLE_FOLDER) if source == "sample" else source)
+    read = _read(source, path, format, with_endings)
+    stories = without_repeated_endings(list(itertools.chain(*read.values())) if isinstance(read, Mapping) else read)
+    review(stories, with_endings=with_endings)
     is_sample = path.resolve().is_relative_to(SAMPLE_FOLDER.resolve()) or (path / SAMPLE_MARK).is_file()
-    return StorySource(source, stories, is_sample=is_sample)
+    if not isinstance(read, Mapping):
+        return StorySource(source, stories, is_sample=is_sample)
+    remaining = iter(stories)
+    splits = {name: list(itertools.islice(remaining, len(split))) for name, split in read.items()}
+    return StorySource(source, splits, is_sample=is_sample)
 
 
 def story_from_text(text: str) -> Story:
@@ -95,7 +94,7 @@ def story_from_text(text: str) -> Story:
         text.encode()
     except UnicodeEncodeError as error:
         raise UserError("The typed story is not UTF-8 text. Set the terminal to UTF-8.") from error
-    return text_story(text, "the typed story", with_endings=False)
+    return checked_story(whole_story(text, "the typed story").context, None, "the typed story", with_endings=False)
 
 
 def check_event_counts(stories: Iterable[Story], relations: Sequence[Relation]) -> None:
@@ -109,31 +108,36 @@ def check_event_counts(stories: Iterable[Story], relations: Sequence[Relation]) 
             )
 
 
-def _folder_stories(folder: Path, with_endings: bool) -> _Splits | Sequence[Story] | None:
-    try:
-        names = {entry.name for entry in folder.iterdir()}
-    except OSError:  # not a folder that can be listed: reading it as a file will say why
-        return None
-    if any(f"{split}.txt" in names for split in SPLITS):
-        return {split: list(read_story_file(folder / f"{split}.txt", with_endings)) for split in SPLITS}
-    if any((folder / split / "source.csv").exists() for split in SPLITS if split in names):
-        return {split: list(grf_stories(folder / split, with_endings)) for split in SPLITS}
-    if "source.csv" in names:
-        return list(grf_stories(folder, with_endings))
-    spring, winter = (_official_files(names, release) for release in ("spring2016", "winter2017"))
-    if len(spring) == len(winter) == 1:
-        return _paper_splits(folder / spring[0], folder / winter[0], with_endings)
-    return None
-
-
-def _official_files(names: Iterable[str], release: str) -> list[str]:
-    # Story Cloze comes in the same download, and its files are named for spring 2016 too.
-    tables = (name for name in names if name.lower().endswith(".csv") and not name.startswith("."))
-    return [name for name in tables if release in text_key([name]) and "cloze" not in name.lower()]
+def _read(source: str, path: Path, format: Format, with_endings: bool) -> _Splits | Sequence[Story]:
+    match format:
+        case Format.HUB:
+            return _part_stories(hub_parts(source), with_endings)
+        case Format.PARQUET:
+            return _part_stories(parquet_parts(path), with_endings)
+        case Format.RELEASE_FOLDER:
+            files = {split: path / f"{split}.txt" for split in SPLITS}
+            return {split: file_stories(file, file_format(file), with_endings) for split, file in files.items()}
+        case Format.GRF_FOLDER:
+            return {split: list(grf_stories(path / split, with_endings)) for split in SPLITS}
+        case Format.GRF_SPLIT:
+            return list(grf_stories(path, with_endings))
+        case Format.PAIR_FOLDER:
+            return {split: file_stories(file, Format.PAIR, with_endings) for split, file in pair_files(path).items()}
+        case Format.OFFICIAL_FOLDER:
+            [spring], [winter] = official_files(path, "spring2016"), official_files(path, "winter2017")
+            return _paper_splits(spring, winter, with_endings)
+        case Format.UNKNOWN_FOLDER:
+            raise UserError(
+                f"{path} is not a folder of stories. It should hold train.txt, dev.txt and test.txt; or train/, dev/ "
+                "and test/ with source.csv and target.csv; or .post and .response files for train, val and test; or "
+                "the two official ROCStories CSVs (spring2016 and winter2017); or Parquet files. To read a single "
+                "file, name the file."
+            )
+    return file_stories(path, format, with_endings)
 
 
 def _paper_splits(spring_file: Path, winter_file: Path, with_endings: bool) -> _Splits:
-    spring, winter = (list(read_story_file(file, with_endings)) for file in (spring_file, winter_file))
+    spring, winter = (file_stories(file, Format.TABLE, with_endings) for file in (spring_file, winter_file))
     if len(winter) != _WINTER_STORIES:
         raise UserError(
             f"{winter_file} has {len(winter):,} stories, and the official file has {_WINTER_STORIES:,}. The paper's "
@@ -150,15 +154,10 @@ def _paper_splits(spring_file: Path, winter_file: Path, with_endings: bool) -> _
 
 def _part_stories(parts: Sequence[Part], with_endings: bool) -> _Splits | Sequence[Story]:
     def stories_of(chosen: Iterable[Part]) -> list[Story]:
-        # ROCStories has stories without a single full stop, and a user cannot mend a hub data set.
-        unsplit: list[str] = []
-        stories = [story for part in chosen for story in table_stories(part.rows(), with_endings, unsplit)]
-        if unsplit:
-            logger.warning(f"Stories left out because they are one sentence: {len(unsplit):,} (first at {unsplit[0]}).")
-        return stories
+        return [story for part in chosen for story in table_stories(part.rows(), with_endings, editable=False)]
 
     for part in parts:
-        if not column_positions(part.columns).keys() & {"sentence1", "text"}:
+        if not column_positions(part.columns).keys() & set(map(column_key, STORY_COLUMNS)):
             raise UserError(
                 f"{part.name} needs the columns sentence1 to sentence5, or a column named text. "
                 f"It has: {describe_columns(part.columns)}."

@@ -10,11 +10,13 @@ from itertools import islice
 from pathlib import Path
 
 from ceg_jax.data.lines import read_lines, tidy
+from ceg_jax.data.sentences import ends_with_stop
 from ceg_jax.errors import UserError
 
-TABLE_SUFFIXES = (".csv", ".tsv")
 DELIMITERS = ",;\t"
 _HEADER_SEARCH_LINES = 50
+_LONGEST_NAME = 32  # spares most sentences the work of being compared with the header
+_QUOTED_CELL = re.compile(r'"(?:[^"]++|"")*+"')
 _REPEATED = -1  # stands for the position of a column whose name is used twice
 
 
@@ -70,21 +72,24 @@ def read_table(path: Path, required: Sequence[str]) -> Iterator[Row]:
     require_columns(header.names, required, f"{path}, row {header.row}")
     columns = column_positions(header.names)
     named = len(without_trailing_blanks(header.names))
+    _refuse_data_above(header, path)
+    delimiter = header.delimiter if len(header.names) > 1 else _absent_delimiter(path, header)
+    is_raw = delimiter == "\t" and _has_raw_quotes(path, header)
     widths = {len(header.names)}
     first = True
-    for number, cells in read_cells(path, header.delimiter, skip=header.row):
-        if cells == header.names:
+    for number, cells in read_cells(path, delimiter, skip=header.row, is_raw=is_raw):
+        origin = f"{path}, row {number}"
+        if _repeats_header(cells, header, columns, origin):
             continue
         if first:  # some programs end every row but the header with a delimiter
             widths.add(len(cells))
             first = False
-        origin = f"{path}, row {number}"
         if len(cells) < named:
             raise UserError(f"{origin}: the row is short, with {len(cells)} cells for {named} columns.")
         if len(cells) > max(widths) or without_trailing_blanks(cells[named:]):
             raise UserError(
                 f"{origin}: the row has {len(cells)} cells for {named} named columns. "
-                f"Put double quotes around any cell that holds {header.delimiter!r}, and name every column."
+                f"Put double quotes around any cell that holds {delimiter!r}, and name every column."
             )
         yield Row(columns, cells, origin)
 
@@ -97,8 +102,10 @@ def whole_number(row: Row, column: str) -> int:
     return int(match[1])
 
 
-def has_columns(path: Path, names: Sequence[str]) -> bool:
-    return not _missing(_closest_header(path, names).names, names)
+def header_names(path: Path, required: Sequence[str]) -> list[str]:
+    """The names in the header that has all the required ones, or nothing if there is no such row."""
+    names = _closest_header(path, required).names
+    return [] if _missing(names, required) else names
 
 
 def require_columns(names: Sequence[str], required: Sequence[str], origin: str) -> None:
@@ -111,13 +118,14 @@ def describe_columns(names: Sequence[str]) -> str:
     return f"{shown} and {len(names) - 10} more" if len(names) > 10 else shown or "nothing"
 
 
-def read_cells(path: Path, delimiter: str, *, skip: int = 0) -> Iterator[tuple[int, list[str]]]:
+def read_cells(path: Path, delimiter: str, *, skip: int = 0, is_raw: bool = False) -> Iterator[tuple[int, list[str]]]:
     """Yields the number and the cells of each row that is not empty, after the first `skip` rows."""
     lines = read_lines(path)
     # A title is free text, so its quotes need not pair up as strictly as the data's.
     number = sum(1 for _ in islice(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), skip))
+    quotechar = None if is_raw else '"'
     try:
-        for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
+        for cells in csv.reader(lines, delimiter=delimiter, quotechar=quotechar, skipinitialspace=True, strict=True):
             number += 1
             if any(map(str.strip, cells)):
                 yield number, cells
@@ -133,6 +141,55 @@ def without_trailing_blanks(cells: list[str]) -> list[str]:
     while end and not cells[end - 1].strip():
         end -= 1
     return cells[:end]
+
+
+def _repeats_header(cells: list[str], header: _Header, columns: Mapping[str, int], origin: str) -> bool:
+    """Files that were joined end to end each bring a header, in their own spelling and perhaps their own order."""
+    names = sum(len(cell) < _LONGEST_NAME and column_key(cell) in columns for cell in cells)
+    if names < min(2, len(columns)):
+        return False
+    if column_positions(cells) == columns:
+        return True
+    if 2 * names <= len(columns):
+        return False
+    raise UserError(
+        f"{origin}: this is another header, with other columns than row {header.row} or in another order. "
+        "Give every part of the file the same columns."
+    )
+
+
+def _refuse_data_above(header: _Header, path: Path) -> None:
+    rows = csv.reader(read_lines(path), delimiter=header.delimiter, skipinitialspace=True)
+    for number, cells in enumerate(islice(rows, header.row - 1), start=1):
+        if len(cells) == len(header.names) and sum(map(ends_with_stop, cells)) > 2:
+            raise UserError(f"{path}, row {number}: this is data, but the header is in row {header.row}. Move it up.")
+
+
+def _absent_delimiter(path: Path, header: _Header) -> str:
+    """A header of one column does not show the delimiter, and a spreadsheet quotes only the one that it uses."""
+    fitting = {}
+    for delimiter in dict.fromkeys(header.delimiter + DELIMITERS):
+        with suppress(UserError):
+            rows = read_cells(path, delimiter, skip=header.row)
+            widths = {(len(without_trailing_blanks(cells)), len(cells)) for _, cells in rows}
+            if {filled for filled, _ in widths} == {1}:
+                fitting[delimiter] = min(widths)  # one that ends every row is surely in use
+    return max(fitting, key=fitting.__getitem__, default=header.delimiter)
+
+
+def _has_raw_quotes(path: Path, header: _Header) -> bool:
+    """Many programs join cells with tabs and quote nothing. Then each line is a row, and some quote is not CSV's."""
+    found = False
+    for line in islice(read_lines(path), header.row, None):
+        cells = [cell.strip() for cell in line.split("\t")]
+        if any(cells) and not len(without_trailing_blanks(cells)) <= len(header.names) <= len(cells):
+            return False
+        for cell in (cell for cell in cells if '"' in cell):
+            if not _QUOTED_CELL.fullmatch(cell):
+                found = True
+            elif '""' in cell[1:-1]:
+                return False
+    return found and len(header.names) > 1
 
 
 def _missing(names: Sequence[str], required: Sequence[str]) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.metrics import BLEU_KEYS, DISTINCT_KEYS, SCORE_KEYS, bleu_statistics, score_endings, score_title
-from ceg_jax.evaluation.published import PUBLISHED, TEST_STORIES, Published, is_paper_test_set
+from ceg_jax.evaluation.published import PUBLISHED, TEST_STORIES, Published, difference_from_test_set
 from ceg_jax.evaluation.significance import RESAMPLES, BleuTest, paired_bootstrap
 from ceg_jax.evaluation.systems import System
 from ceg_jax.evaluation.tables import render_note, render_table
@@ -37,7 +37,7 @@ class Comparison:
     stories: int
     seed: int
     is_sample: bool
-    on_paper_test_set: bool
+    unlike_published: str  # how the stories differ from those of the published rows, if they do
 
     @property
     def mark(self) -> str:
@@ -65,7 +65,7 @@ def compare(
         stories=len(targets),
         seed=seed,
         is_sample=any(system.is_sample for system in systems),
-        on_paper_test_set=is_paper_test_set(systems[0].predictions),
+        unlike_published=difference_from_test_set(systems[0].predictions) if published else "",
     )
 
 
@@ -126,10 +126,10 @@ def warnings(comparison: Comparison) -> list[str]:
         found.append("These scores are on the bundled sample's stories, and say nothing about quality on ROCStories.")
     if comparison.stories < _FEW_STORIES:
         found.append(f"With fewer than {_FEW_STORIES} stories, the intervals and p-values are not to be trusted.")
-    if comparison.published and not comparison.on_paper_test_set:
+    if comparison.unlike_published:
         found.append(
             f"These {comparison.stories:,} stories are not the paper's full test set of {TEST_STORIES:,}, so the "
-            "published rows are not comparable with the others. DISTINCT above all is higher on fewer stories."
+            f"published rows are not comparable with the others. {comparison.unlike_published}"
         )
     return found
 

@@ -1,4 +1,4 @@
-"""Scoring inferred events as GLUCOSE does: corpus sacreBLEU with its default settings."""
+"""Corpus sacreBLEU, with its default settings, of events against the event halves of reference statements."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -6,6 +6,11 @@ from itertools import zip_longest
 from sacrebleu.metrics import BLEU
 
 from ceg_jax.errors import UserError
+
+NOT_COMPARABLE = (
+    "These figures are not comparable with GLUCOSE's published ones. They score the event half of each statement, "
+    "where the key has one. GLUCOSE scores whole statements, connective and restated sentence included, over all rows."
+)
 
 
 def event_bleu(events: Sequence[str], references: Sequence[Sequence[str]]) -> float:

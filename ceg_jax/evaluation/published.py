@@ -1,14 +1,16 @@
 """Figures for the paper's test set that are shown beside ours and never rerun."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ceg_jax.data.records import Prediction
+from ceg_jax.data.sentences import ends_with_stop, text_key
 
 TEST_STORIES = 4081
-# The dev set is as large as the test set, so the count alone cannot tell them apart.
-_FIRST_SENTENCE_DIGEST = "2d1b875fc54cb520"
+# Of the letters and digits, in any order of the stories: copies of ROCStories differ in spacing and a little in case.
+_CONTEXTS_DIGEST = "149f2525cbe29293"
+_STORIES_DIGEST = "7f5ade13d90c8742"
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +35,23 @@ PUBLISHED = (
 )
 
 
-def is_paper_test_set(predictions: Sequence[Prediction]) -> bool:
-    """Goes by the size and the first sentence's letters, since copies of ROCStories differ in case and spacing."""
-    letters = "".join(filter(str.isalnum, predictions[0].story[0].casefold()))
-    digest = hashlib.sha256(letters.encode()).hexdigest()
-    return len(predictions) == TEST_STORIES and digest.startswith(_FIRST_SENTENCE_DIGEST)
+def difference_from_test_set(predictions: Sequence[Prediction]) -> str:
+    """How these stories and gold endings differ from the paper's test set, or "" if they are that set."""
+    if len(predictions) != TEST_STORIES:
+        return "DISTINCT above all is higher on fewer stories."
+    if _digest(text_key(line.story) for line in predictions) != _CONTEXTS_DIGEST:
+        return "Their number is the same, but their contexts differ."
+    if _digest(f"{text_key(line.story)} {text_key([line.target or ''])}" for line in predictions) != _STORIES_DIGEST:
+        return "Their contexts are the same, but their gold endings differ."
+    # BLEU counts case and punctuation. All but a few of the paper's endings have a capital and a full stop.
+    targets = (line.target or "" for line in predictions)
+    if (
+        sum(text[:1].isupper() and not text.isupper() and ends_with_stop(text) for text in targets)
+        < 0.95 * TEST_STORIES
+    ):
+        return "Their words are the same, but the gold endings have lost their case or punctuation."
+    return ""
+
+
+def _digest(keys: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(sorted(keys)).encode()).hexdigest()[:16]

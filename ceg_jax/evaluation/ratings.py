@@ -10,11 +10,11 @@ from itertools import combinations
 from pathlib import Path
 from statistics import fmean
 
+from ceg_jax.data.preview import printable
 from ceg_jax.data.tables import Row, read_table
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.agreement import exact_agreement, ordinal_alpha
 from ceg_jax.evaluation.sheets import COLUMNS, SCALES, Item, Key
-from ceg_jax.evaluation.tables import printable
 
 logger = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ceg_jax.data.leftovers import leftovers
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.comparison import Comparison, difference_table, notes, score_table, warnings
 from ceg_jax.evaluation.curves import MAX_POINTS, draw, read_charts
@@ -22,6 +23,7 @@ def render_report(locations: Sequence[Location], systems: Sequence[System], comp
     colours = dict(zip(names, cycle(_COLOURS)))
     charts = read_charts({location.name: location.path for location in locations if location.is_run})
     unfinished = [f"{place.name} has not finished, so it has no scores." for place in locations if place.is_unfinished]
+    left_over = [warning for system in systems for warning in leftovers(system.name, system.predictions)]
 
     environment = Environment(
         loader=PackageLoader("ceg_jax.evaluation"),
@@ -37,7 +39,7 @@ def render_report(locations: Sequence[Location], systems: Sequence[System], comp
         scores=comparison and score_table(comparison),
         differences=comparison and difference_table(comparison),
         notes=notes(comparison) if comparison else [],
-        warnings=unfinished + (warnings(comparison) if comparison else []),
+        warnings=unfinished + left_over + (warnings(comparison) if comparison else []),
         charts=[(chart.title, base64.b64encode(draw(chart, colours)).decode()) for chart in charts],
         charted=[name for name in names if any(name in chart.curves for chart in charts)],
         max_points=MAX_POINTS,

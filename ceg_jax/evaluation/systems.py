@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ceg_jax.data.endings import read_prediction_lines, read_predictions
-from ceg_jax.data.json_lines import is_json_lines
+from ceg_jax.data.preview import printable
 from ceg_jax.data.records import Prediction, Story
 from ceg_jax.errors import UserError
-from ceg_jax.evaluation.tables import printable
 from ceg_jax.files import read_json, read_versioned_json
 from ceg_jax.run_folder import FORMAT_VERSION
 
@@ -116,11 +115,9 @@ def _shortest_name(parts: tuple[str, ...], everyone: set[tuple[str, ...]]) -> st
 def _read_system(location: Location, data: Data | None, limit: int) -> System:
     path = _endings_file(location)
     if data:
-        predictions = read_predictions(path, data.stories, available=data.available)
-    elif is_json_lines(path):
-        predictions = read_prediction_lines(path)[: limit or None]
+        predictions = read_predictions(path, data.stories, available=data.available, system=location.name)
     else:
-        raise UserError(f"{path} is read as one ending a line, so it needs its stories. Name them with --data.")
+        predictions = read_prediction_lines(path, system=location.name)[: limit or None]
     return System(location.name, predictions, bool(data and data.is_sample) or _scored_on_sample(path))
 
 

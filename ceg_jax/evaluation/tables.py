@@ -7,17 +7,16 @@ from collections.abc import Callable, Sequence
 
 from rich.cells import cell_len
 
+from ceg_jax.data.preview import printable
 from ceg_jax.errors import UserError
 
 FORMATS = ("text", "markdown", "csv", "latex")
 
 Grid = Sequence[Sequence[str]]  # the header, then the rows
 
-_LINE_BREAKS = re.compile(r"[\t\n\r\u2028\u2029]+")
-# Control characters, the marks that reorder a line, and halves of a surrogate pair, which cannot be encoded.
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?(e[+-]?\d+)?")
 _FIGURE = re.compile(r"[\d\s.,+\-±()<%/]*")  # a number, perhaps with its spread or interval
+_FORMULA_AFTER_SEMICOLON = re.compile(r';(?=[\s"]*+[=+\-@])')
 _MARKDOWN_SPECIALS = re.compile(r"[\\`*_\[\]<>|&~$]")
 _LATEX_ESCAPES = str.maketrans(
     {special: "\\" + special for special in "&%$#_{}"}
@@ -57,14 +56,10 @@ def render_note(note: str, format: str = "text") -> str:
     return {"text": printable(note), "markdown": f"- {_markdown_text(note)}", "latex": f"% {printable(note)}"}[format]
 
 
-def printable(text: str) -> str:
-    """Puts text on one line and spells out its control characters, so that a terminal shows them and obeys none."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], _LINE_BREAKS.sub(" ", text))
-
-
 def spreadsheet_text(text: str) -> str:
     """Puts an apostrophe before what a spreadsheet would run as a formula."""
-    text = printable(text)
+    # Where a comma is the decimal mark, a spreadsheet starts a cell at each semicolon, even between quotes.
+    text = _FORMULA_AFTER_SEMICOLON.sub(";'", printable(text))
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ceg_jax.data.examples import Text
 from ceg_jax.data.knowledge import read_knowledge, without_stories
+from ceg_jax.data.preview import announce, counted
 from ceg_jax.data.records import KnowledgeRow, Relation, Story
 from ceg_jax.data.relations import keep_types, read_relations
 from ceg_jax.data.stories import SPLITS, StorySource, check_event_counts, read_stories
@@ -54,6 +55,8 @@ def make_plan(settings: Settings, *, needs_knowledge: bool = True) -> Plan:
     for split in ("train", "test"):
         if not stories[split]:
             raise UserError(f"{source.name} has no {split} stories. Add more, or give a folder with its own splits.")
+    sizes = ", ".join(f"{len(stories[split]):,} for {split}" for split in SPLITS)
+    announce(f"{counted(len(source.split('all')))} from {source.name}, and took {sizes}", stories["train"][0])
     untaught = not needs_knowledge and _lacks_knowledge(settings, source)
     if not untaught:
         check_labelling_source(settings, source)
@@ -105,6 +108,8 @@ def _lacks_knowledge(settings: Settings, source: StorySource) -> bool:
 def _knowledge(settings: Settings, source: StorySource, relations: Sequence[Relation]) -> list[KnowledgeRow]:
     name = settings.data.knowledge or "sample"
     rows = read_knowledge(name, relations)
+    first = Story(rows[0].story, events=tuple(s.event for s in rows[0].statements), origin=rows[0].origin)
+    announce(f"{counted(len(rows), 'row', 'rows')} of knowledge from {name}", first)
     if settings.data.exclude_eval_stories:
         # All of dev and test, whatever their caps: the same teacher may be tested on more of them later.
         rows, left_out = without_stories(rows, [*source.split("dev"), *source.split("test")])

@@ -145,17 +145,24 @@ def test_a_malformed_reference_is_refused(tmp_path):
         read_answer_key(write_csv(tmp_path, glucose_row({3: "Ash is outside"}, story="****".join(STORY))))
 
 
-def test_the_key_and_the_training_data_cannot_be_swapped(tmp_path):
+def test_the_key_and_the_training_data_cannot_be_swapped(tmp_path, warnings):
     with pytest.raises(UserError, match="test key"):
         read_answer_key(write_csv(tmp_path, glucose_row()))
+    read_answer_key(write_csv(tmp_path, glucose_row(story="****".join(STORY))))
+    assert "Is it the training data?" in warnings()
     with pytest.raises(UserError, match="test key"):
-        read_csv(tmp_path, glucose_row(story="****".join(STORY)))
+        read_csv(tmp_path, glucose_row({1: "a >Causes> b****c >Causes> d"}, story="****".join(STORY)))
 
 
-def test_real_glucose_gives_its_known_counts(shared):
+def test_training_data_may_have_stars_between_its_sentences(tmp_path):
+    assert read_csv(tmp_path, glucose_row(story="****".join(STORY))) == [KnowledgeRow(STORY, 1, STATEMENTS)]
+
+
+def test_real_glucose_gives_its_known_counts(shared, warnings):
     rows = read_knowledge(str(shared / "data/glucose/train.csv"), PAPER_RELATIONS)
+    assert not warnings()
     assert (len(rows), sum(len(row.statements) for row in rows)) == (1_193, 5_068)
-    held_out = [read_stories(str(shared / "data/rocstories" / name)).split("all") for name in ("dev", "test")]
+    held_out = [read_stories(str(shared / f"data/rocstories/{name}")).split("all") for name in ("dev", "test")]
     assert without_stories(rows, [*held_out[0], *held_out[1]])[1] == 67
     assert len(read_knowledge(str(shared / "data/glucose/official_layout_10.csv"), PAPER_RELATIONS)) == 10
 

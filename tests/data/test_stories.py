@@ -143,10 +143,10 @@ def test_a_hub_data_set_keeps_its_splits_only_if_it_has_all_three(monkeypatch, n
     assert tuple(story.ending for story in source.split("all")) == names
 
 
-def test_hub_stories_without_full_stops_are_left_out_and_reported(monkeypatch, caplog):
+def test_hub_stories_without_full_stops_are_left_out_and_reported(monkeypatch, warnings):
     serve_hub(monkeypatch, lambda _: {"train": HubSplit([{"text": "Al woke. Al ate."}, {"text": "Bo ran Bo fell"}])})
     assert read_stories("someone/stories").split("all") == (Story(("Al woke.",), "Al ate."),)
-    assert "one sentence: 1 (first at someone/stories (train), row 2)" in caplog.text
+    assert "one sentence: 1 (first at someone/stories (train), row 2)" in warnings()
 
 
 def test_a_hub_failure_is_one_message(monkeypatch):
@@ -173,7 +173,12 @@ def test_a_folder_in_no_known_layout_is_refused_with_the_layouts(tmp_path):
 
 
 def test_the_real_stories_are_all_read(shared):
-    assert sizes(read_stories(str(shared / "data/rocstories"))) == [68_667, 4_081, 4_081]
+    folder = shared / "data/rocstories"
+    lines = len((folder / "train" / "target.csv").read_bytes().splitlines())
+    assert sizes(read_stories(str(folder))) == [lines, 4_081, 4_081]
+
+
+def test_the_official_and_the_labelled_layouts_are_all_read(shared):
     assert sum(sizes(read_stories(str(shared / "data/rocstories/official_layout_300.csv")))) == 300
     labelled = read_stories(str(shared / "data/labelled_32.jsonl")).split("all")
     assert [len(story.events) for story in labelled] == [40] * 32

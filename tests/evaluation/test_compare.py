@@ -3,12 +3,15 @@
 import csv
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from scipy.stats import binom
 
+from ceg_jax.data.records import Prediction
 from ceg_jax.data.stories import read_stories
+from ceg_jax.evaluation.published import difference_from_test_set
 
 RIGHT, WRONG = "It came back home", "Nobody saw the moon"  # all of the gold ending's four tokens, and none
 
@@ -130,11 +133,28 @@ def test_a_source_with_splits_gives_its_test_stories(ceg):
 
 @pytest.mark.parametrize("split", ["test", "dev"])
 def test_only_the_papers_test_set_goes_with_published_figures(ceg, shared, split):
-    folder = shared / "data" / "rocstories"
-    endings = f"GRF={folder / 'grf_test_endings.txt'}"
+    folder, endings = shared / "data/rocstories", f"GRF={shared / 'data/rocstories/grf_test_endings.txt'}"
     result = ceg("compare", endings, f"--data={folder}", f"--split={split}", "--published", "--format=csv")
     assert ("not the paper's full test set" in result.err) == (split == "dev")
     assert (rows(result)["GRF"]["bleu_1"] == "26.0785") == (split == "test")
+
+
+@pytest.mark.parametrize(
+    ("change", "difference"),
+    [
+        (lambda lines: lines[::-1], ""),
+        (lambda lines: [replace(line, target=line.target.replace(".", " .")) for line in lines], ""),
+        (lambda lines: [*lines[:-1], replace(lines[-1], target="It ended.")], "gold endings differ"),
+        (lambda lines: [replace(line, target=line.story[-1]) for line in lines], "gold endings differ"),
+        (lambda lines: [replace(line, story=(*line.story, line.target)) for line in lines], "contexts differ"),
+        (lambda lines: lines[:1] * len(lines), "contexts differ"),
+        (lambda lines: [replace(line, target=line.target.lower()) for line in lines], "lost their case"),
+    ],
+)
+def test_the_papers_test_set_is_known_by_every_context_and_ending(shared, change, difference):
+    stories = read_stories(str(shared / "data/rocstories/test")).split("all")
+    found = difference_from_test_set(change([Prediction(story.context, story.ending, "") for story in stories]))
+    assert difference in found and bool(found) == bool(difference)
 
 
 def test_the_commands_never_import_jax():

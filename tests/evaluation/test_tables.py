@@ -4,7 +4,8 @@ import csv
 
 import pytest
 
-from ceg_jax.evaluation.tables import printable, render_table
+from ceg_jax.data.preview import printable
+from ceg_jax.evaluation.tables import render_table
 
 HEADER, ROWS = ["System", "BLEU-1"], [["ours", "9.50"], ["物語", "26.08"]]
 
@@ -34,6 +35,10 @@ def test_csv_disarms_formulas_but_not_signed_numbers():
     cells = ["=1+1", " @SUM(A1)", "-2+3", "-0.25", "+0.80", 'a, "b"']
     _, row = csv.reader(render_table(list("abcdef"), [cells], "csv").splitlines())
     assert row == ["'=1+1", "' @SUM(A1)", "'-2+3", "-0.25", "+0.80", 'a, "b"']
+
+
+def test_csv_disarms_a_formula_after_a_semicolon():
+    assert render_table(["x"], [['a;=1;" @b; c']], "csv") == 'x\n"a;\'=1;\'"" @b; c"'
 
 
 def test_latex_escapes_its_specials():

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from ceg_jax.data.misreads import SPREADSHEET_ERROR
+from ceg_jax.data.misreads import CONTROL, SPREADSHEET_ERROR
 from ceg_jax.data.records import Prediction
 from ceg_jax.data.sentences import ends_with_stop, text_key
 
@@ -13,6 +13,8 @@ _MARKS = {
     "a mark of subword pieces": r"@@|[ĠĊ▁]|(?<!\S)##\w+",
     "a tab or a bar between fields": r"\t|\|\|\|",
     "an escape or a wrong encoding": r"\\(?:[nt]|u[\da-f]{4})|&(?:apos|quot|amp|#\d+);|â€|\ufffd",
+    "a control character": CONTROL,
+    "a curly quote that the stories lack": r"[\u2018\u2019\u201c\u201d]",
     "a spreadsheet's error": SPREADSHEET_ERROR,
 }
 # An ending may be like this by chance, so these count only where most are, and their gold endings are not.

@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 USUAL_CONTEXT = 4  # sentences, in ROCStories
 SPREADSHEET_ERROR = r"^(?:#(?:NAME|NOME?|¿NOMBRE|VALUE|WERT|REF|BEZUG|DIV/0|NUM|NULL|SPILL|ERROR)[?!]|#N/A|Err:\d{3})"
+CONTROL = r"[\x00-\x08\x0e-\x1f]"
 
 _NUMBER_OR_ID = r"(?=(?:[^\w\n]|\d)++$|\S++(?<![.!?\"'\u201d\u2019])$).*\d"
 _CLOSED = r"(?<=[.!?\"'\u201d\u2019])"
@@ -44,7 +45,7 @@ _SIGNS = (
         "starts the story with a number or an id. Remove that, or give it a column of its own in a table",
     ),
     _Sign(
-        r"\A(?:\d+|[\da-f-]{8,}) [A-Z]\w*",
+        r"\A(?:#?\d+|[\da-f-]{8,}) [A-Z]\w*",
         "starts the story with a number or an id. Remove that, or give it a column of its own in a table",
         habit_from=2,
         in_real_stories=True,
@@ -60,6 +61,18 @@ _SIGNS = (
         "looks like a label or a rating, and is read as the story's end. Remove it, or give it a column in a table",
         in_real_stories=True,
     ),
+    _Sign(
+        r"\A[-*•] |^(?i:story|context|ending|title|input|output|sentence ?\d):",
+        "starts with a bullet or a label, which is read as story text. Keep only the sentences",
+        habit_from=2,
+        in_real_stories=True,
+    ),
+    _Sign(
+        r'\A(?:".*+(?<=")(?:\n|\Z)){4}',
+        "is quoted as a table's cell is, like the sentences before it. Remove the quotes, or add a table's header",
+        habit_from=2,
+        in_real_stories=True,
+    ),
     _Sign(rf"^{_NUMBER_OR_ID}", "is a number or an id, and is read as a sentence", habit_from=2),
     _Sign(
         r"(?i)^(?:(?:input)?sentence[ _]?\d+|story[ _]?(?:id|title)?|stories|text|context|ending|target)$",
@@ -67,6 +80,7 @@ _SIGNS = (
         habit_from=2,
     ),
     _Sign(r"(?i)^(?:nan|null|none|n/?a)$", "often stands for a missing value, and is read as a sentence", None),
+    _Sign(CONTROL, "has a control character, such as a terminal's colour code", None),
     _Sign(r"â€|Ã[\x80-\xbf]|\ufffd", "has what a wrong encoding leaves. Save the original again as UTF-8", None),
     _Sign(
         r"</?\w+>|<\|\w+\|>|\[(?:SEP|CLS|EOS)\]|__[a-z]++__|@@ ",

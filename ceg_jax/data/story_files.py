@@ -76,21 +76,29 @@ def _story_column(path: Path) -> str:
     )
 
 
-def _paired_stories(contexts: Path, with_endings: bool) -> Iterator[Story]:
-    endings = endings_file(contexts)
-    if with_endings and not endings.exists():
-        raise UserError(f"{contexts} holds only contexts, and their endings are missing: there is no {endings}.")
-    ending_lines = read_lines(endings) if endings.exists() else ()
-    for number, lines in enumerate(itertools.zip_longest(read_lines(contexts), ending_lines, fillvalue=""), start=1):
-        (context, ending), origin = map(str.strip, lines), f"{contexts}, row {number}"
-        if ending and not context:
-            raise UserError(f"{endings}, row {number}: this ending has no story in the same row of {contexts}.")
-        if context and not ending and with_endings:
-            raise UserError(f"{origin}: this story has no ending in the same row of {endings}.")
+def _paired_stories(path: Path, with_endings: bool) -> Iterator[Story]:
+    partner = endings_file(path)
+    if with_endings and not partner.exists():
+        raise UserError(f"{path} holds only contexts, and their endings are missing: there is no {partner}.")
+    contexts, endings = _filled_rows(path), _filled_rows(partner) if partner.exists() else {}
+    # Blank lines in only one of the files cannot have shifted an ending, if the counts agree.
+    if len(contexts) == len(endings) and any(max(rows, default=0) == len(rows) for rows in (contexts, endings)):
+        rows = dict(zip(contexts, endings, strict=True))
+    else:
+        rows = {row: row for row in contexts}
+        if strays := endings.keys() - contexts.keys():
+            raise UserError(f"{partner}, row {min(strays)}: this ending has no story in the same row of {path}.")
+    for row, context in contexts.items():
+        ending, origin = endings.get(rows[row], ""), f"{path}, row {row}"
+        if with_endings and not ending:
+            raise UserError(f"{origin}: this story has no ending in the same row of {partner}.")
         if "\t" in ending:
-            raise UserError(f"{endings}, row {number}: a tab divides the line into fields. Keep only the ending.")
-        if context:
-            yield checked_story(whole_story(context, origin).context, ending, origin, with_endings)
+            raise UserError(f"{partner}, row {rows[row]}: a tab divides the line into fields. Keep only the ending.")
+        yield checked_story(whole_story(context, origin).context, ending, origin, with_endings)
+
+
+def _filled_rows(path: Path) -> dict[int, str]:
+    return {row: line.strip() for row, line in enumerate(read_lines(path), start=1) if line.strip()}
 
 
 def _indexed_rows(path: Path, width: int | None = None) -> Iterator[tuple[int, list[str], str]]:

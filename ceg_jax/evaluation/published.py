@@ -45,10 +45,8 @@ def difference_from_test_set(predictions: Sequence[Prediction]) -> str:
         return "Their contexts are the same, but their gold endings differ."
     # BLEU counts case and punctuation. All but a few of the paper's endings have a capital and a full stop.
     targets = (line.target or "" for line in predictions)
-    if (
-        sum(text[:1].isupper() and not text.isupper() and ends_with_stop(text) for text in targets)
-        < 0.95 * TEST_STORIES
-    ):
+    usual = sum(text[:1].isupper() and not text.isupper() and ends_with_stop(text) for text in targets)
+    if usual < 0.95 * TEST_STORIES:
         return "Their words are the same, but the gold endings have lost their case or punctuation."
     return ""
 

@@ -70,6 +70,7 @@ def test_the_index_picks_between_two_equal_sentences(tmp_path):
     ],
 )
 def test_oddities_are_counted_and_reported(tmp_path, caplog, odd_row, kept, report):
+    caplog.set_level("INFO", "ceg_jax")
     assert [row.statements for row in read_csv(tmp_path, glucose_row(), odd_row)] == [STATEMENTS] * kept
     assert f"{report} (first at {tmp_path / 'k.csv'}, row 3)" in caplog.text
 

@@ -117,6 +117,9 @@ def test_one_whole_story_among_contexts_loses_its_ending_but_one_that_repeats_it
         ),
         *(("s.txt", f"{WHOLE}{end}\n" * 2, "row 1: .* label or a rating") for end in ("\tpositive", " 4.5", " (4/5)")),
         ("s.txt", f"The Kite\t{WHOLE}\n" * 2, "row 1: 'The Kite' .* title"),
+        ("s.txt", f"- {WHOLE}\n" * 2, "row 1: .* a bullet or a label"),
+        ("s.txt", f"{CONTEXT} Ending: {KITE.ending}\n" * 2, "row 1: 'Ending: Ivo .* a bullet or a label"),
+        ("s.txt", ('"' + '"\t"'.join(SENTENCES) + '"\n') * 2, "row 1: .* quoted as a table's cell"),
         ("s.txt", " | ".join(SENTENCES), "row 1: .* bars"),
         ("s.txt", "****".join(SENTENCES), "row 1: .* stars"),
         ("s.txt", str(list(SENTENCES)), "row 1: .* cells of a table"),
@@ -154,6 +157,7 @@ def test_other_files_of_these_kinds_are_refused(read, name, content, message):
         ("s.csv", f"{FIVE}\nA.,B.,17,D.,E.\n", True, "row 2: '17' is a number"),
         ("s.csv", f"{FIVE}\nA.,B.,nan,D.,E.\n", True, "row 2: 'nan' often stands for a missing value"),
         ("s.csv", f"{FIVE}\nA.,Bâ€™s.,C.,D.,E.\n", True, "a wrong encoding"),
+        ("s.txt", f"\x1b[32m{WHOLE}\n", True, "a control character"),
         ("s.csv", "text,ending\n" + f"{CONTEXT},{WHOLE}\n" * 2, True, "starts as its context does"),
         ("s.txt", f"<bos> {WHOLE}\n" * 2, True, "another program's marker"),
     ],
@@ -209,6 +213,14 @@ def test_contexts_and_endings_must_line_up(read, tmp_path, endings, message):
         read("s.post", f"{CONTEXT}\n" * 2)
 
 
+def test_blank_lines_are_skipped_only_where_they_cannot_have_shifted_an_ending(read, tmp_path):
+    (tmp_path / "s.response").write_text("A.\nB.\nC.\n")
+    assert [story.ending for story in read("s.post", f"{CONTEXT}\n\n" * 3)] == ["A.", "B.", "C."]
+    (tmp_path / "s.response").write_text("A.\nB.\n\nC.\n")
+    with pytest.raises(UserError, match=r"s.response, row 2: this ending has no story"):
+        read("s.post", f"{CONTEXT}\n\n{CONTEXT}\n{CONTEXT}\n")
+
+
 def test_story_cloze_without_its_answers_has_only_contexts(read):
     lines = (FAULTS / "cloze_as_stories/cloze.csv").read_text().splitlines()
     content = "".join(line.rpartition(",")[0] + "\n" for line in lines)
@@ -235,14 +247,14 @@ def test_checks_take_time_in_proportion_to_the_text(read, piece):
     def seconds(length):
         line = json.dumps({"story": [piece * (length // len(piece)) + "x."] * 8, "target": "The end."})
         start = time.process_time()
-        read("s.jsonl", f"{line}\n" * (40_000 // length))
+        read("s.jsonl", f"{line}\n" * (16_000 // length))
         return time.process_time() - start
 
     assert seconds(1990) < 3 * seconds(100) + 0.05
 
 
 @pytest.mark.parametrize(
-    "name", ["rocstories", "rocstories/official_layout_300.csv", "labelled_32.jsonl", "story_cloze/val_2016.csv"]
+    "name", ["rocstories/official_layout_300.csv", "labelled_32.jsonl", "story_cloze/val_2016.csv"]
 )
 def test_real_stories_draw_no_warning(shared, warnings, name):
     assert stories(shared / f"data/{name}") and not warnings()

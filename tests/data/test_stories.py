@@ -172,10 +172,11 @@ def test_a_folder_in_no_known_layout_is_refused_with_the_layouts(tmp_path):
         read_stories(str(tmp_path))
 
 
-def test_the_real_stories_are_all_read(shared):
+def test_the_real_stories_are_all_read_without_a_warning(shared, warnings):
     folder = shared / "data/rocstories"
     lines = len((folder / "train" / "target.csv").read_bytes().splitlines())
     assert sizes(read_stories(str(folder))) == [lines, 4_081, 4_081]
+    assert not warnings()
 
 
 def test_the_official_and_the_labelled_layouts_are_all_read(shared):

@@ -133,8 +133,8 @@ def test_a_source_with_splits_gives_its_test_stories(ceg):
 
 @pytest.mark.parametrize("split", ["test", "dev"])
 def test_only_the_papers_test_set_goes_with_published_figures(ceg, shared, split):
-    folder, endings = shared / "data/rocstories", f"GRF={shared / 'data/rocstories/grf_test_endings.txt'}"
-    result = ceg("compare", endings, f"--data={folder}", f"--split={split}", "--published", "--format=csv")
+    folder, endings = shared / f"data/rocstories/{split}", f"GRF={shared / 'data/rocstories/grf_test_endings.txt'}"
+    result = ceg("compare", endings, f"--data={folder}", "--published", "--format=csv")
     assert ("not the paper's full test set" in result.err) == (split == "dev")
     assert (rows(result)["GRF"]["bleu_1"] == "26.0785") == (split == "test")
 

@@ -35,10 +35,10 @@ def last_column(path):
     ],
 )
 def test_scores_equal_those_of_the_authors_scorer(shared, system, count, known):
-    folder = shared / "data" / "rocstories"
+    folder = shared / "data/rocstories"
     endings = last_column(folder / "test" / "source.csv")
     if system == "grf":
-        endings = (folder / "grf_test_endings.txt").read_text(encoding="utf-8").splitlines()
+        endings = (shared / "data/rocstories/grf_test_endings.txt").read_text(encoding="utf-8").splitlines()
     scores = score_endings(endings[:count], last_column(folder / "test" / "target.csv")[:count])
     assert [round(score, 4) for score in scores.values()][: len(known)] == known
 

@@ -68,7 +68,7 @@ _SIGNS = (
         in_real_stories=True,
     ),
     _Sign(
-        r'\A(?:".*+(?<=")(?:\n|\Z)){4}',
+        r'\A(?:".*+(?<=")\n){3}".*+(?<=")',
         "is quoted as a table's cell is, like the sentences before it. Remove the quotes, or add a table's header",
         habit_from=2,
         in_real_stories=True,

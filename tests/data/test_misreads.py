@@ -119,7 +119,7 @@ def test_one_whole_story_among_contexts_loses_its_ending_but_one_that_repeats_it
         ("s.txt", f"The Kite\t{WHOLE}\n" * 2, "row 1: 'The Kite' .* title"),
         ("s.txt", f"- {WHOLE}\n" * 2, "row 1: .* a bullet or a label"),
         ("s.txt", f"{CONTEXT} Ending: {KITE.ending}\n" * 2, "row 1: 'Ending: Ivo .* a bullet or a label"),
-        ("s.txt", ('"' + '"\t"'.join(SENTENCES) + '"\n') * 2, "row 1: .* quoted as a table's cell"),
+        ("s.txt", ('"' + '"\t"'.join(SENTENCES) + '"\n') * 2, "row 1: '\"At noon .* quoted as a table's cell"),
         ("s.txt", " | ".join(SENTENCES), "row 1: .* bars"),
         ("s.txt", "****".join(SENTENCES), "row 1: .* stars"),
         ("s.txt", str(list(SENTENCES)), "row 1: .* cells of a table"),

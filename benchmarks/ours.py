@@ -33,11 +33,12 @@ STEPS_OF_A_REAL_RUN = 1000  # the shapes are those that a run of this length wou
 def run(job: Job) -> Result:
     config = ModelConfig(BartConfig(**job.bart), compute=Compute(job.dtype, remat=job.remat))
     mesh = sharding.make_mesh(job.fsdp, jax.devices()[: job.devices])
-    return (_train if job.task == "train" else _decode)(job, config, Examples.load(Path(job.workload)), mesh)
+    examples = Examples.load(Path(job.workload))
+    return (_train if job.task == "train" else _decode)(job, checked_fusion(config, mesh), examples, mesh)
 
 
 def _train(job: Job, config: ModelConfig, examples: Examples, mesh: Mesh) -> Result:
-    config, division = checked_fusion(config, mesh), divide(examples, job.batch_size, mesh, job.micro_batch_size)
+    division = divide(examples, job.batch_size, mesh, job.micro_batch_size)
     packer, steps = Packer(examples, division), STEPS_OF_A_REAL_RUN
     shapes = Batches(packer, batch_size=job.batch_size, epochs=steps, seed=0, max_steps=steps).shapes
     stories, recipe = job.stories(len(examples)), Recipe(4e-5, steps)

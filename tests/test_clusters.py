@@ -50,14 +50,11 @@ def test_libraries_installed_for_two_cudas_get_a_warning(tmp_path, monkeypatch):
     assert "of cudnn are installed" in nvidia.clashing_libraries()[0]
 
 
-@pytest.mark.parametrize(("platforms", "library"), [("tpu,cpu", "nothing"), (None, "libtpu"), (None, "jax_plugins")])
-def test_an_accelerator_gets_none_of_the_cpus_flags(tmp_path, monkeypatch, platforms, library):
-    (tmp_path / library).mkdir()
-    monkeypatch.syspath_prepend(tmp_path)
+def test_each_platform_gets_only_its_own_compiler_options(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "")
-    with mock.patch.object(type(jax.config), "values", jax.config.values | {"jax_platforms": platforms}):
-        runtime.configure()
-    assert "xla_cpu" not in os.environ["XLA_FLAGS"]
+    runtime.configure()
+    assert not os.environ["XLA_FLAGS"] and not runtime.compiler_options("tpu")
+    assert {name.split("_")[1] for name in runtime.compiler_options("gpu")} == {"gpu"}
 
 
 TWO_HOSTS = """

@@ -1,13 +1,14 @@
 """A decoder as the search's step function, with a key/value cache."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from ceg_jax.data.packing import Tokens
+from ceg_jax.data.packing import Layout, Tokens
 from ceg_jax.decoding.search import Found, Items, Strategy, search
 from ceg_jax.model.attention import KeyValues
 from ceg_jax.model.ceg import Params, embed
@@ -28,35 +29,48 @@ class Prompts:
     stories: Array  # [packs, items]
 
 
+@struct.dataclass
+class Primed:
+    """A decoder that has read its memory and the stems. No shape here depends on how the stems were packed."""
+
+    memory: list[KeyValues]
+    memory_layout: Layout
+    stems: list[KeyValues]  # [packs, items, heads, the longest stem, head width]
+    stories: Array
+
+
 class _Cache(struct.PyTreeNode):
     layers: list[KeyValues]  # each item's stem, then `beams` slots for each step
     stem_lengths: Array
     stories: Array
 
 
+def prime(params: Params, config: ModelConfig, decoder: str, memory: States, prompts: Prompts) -> tuple[Primed, Array]:
+    """One pass of the named decoder. Also returns its states over the packed stems."""
+    apply: Any = functools.partial(Decoder(config).apply, {"params": params[decoder]})
+    read, stems = apply(memory, method=Decoder.read), prompts.stems.layout
+    vectors = embed(params["embedding"], prompts.stems.ids, config)
+    states, written = apply(
+        vectors, stems.positions, causal(stems), read, same_story(stems.stories, memory.layout), method=Decoder.run
+    )
+    unpack = functools.partial(_unpack, prompts.starts, prompts.items.prompts.shape[-1] - 1)
+    return Primed(read, memory.layout, jax.tree.map(unpack, written), prompts.stories), states
+
+
 def continue_prompts(
     params: Params,
     config: ModelConfig,
     decoder: str,
-    memory: States,
-    prompts: Prompts,
+    primed: Primed,
+    items: Items,
     strategy: Strategy,
     skip_a_position: bool = False,
-) -> tuple[Found, Array]:
-    """Searches with the named decoder. Also returns its states over the packed stems."""
-    apply = functools.partial(Decoder(config).apply, {"params": params[decoder]})
-    run = functools.partial(apply, method=Decoder.run)
-    read = apply(memory, method=Decoder.read)
-
-    stems = prompts.stems.layout
-    vectors = embed(params["embedding"], prompts.stems.ids, config)
-    stem_states, written = run(vectors, stems.positions, causal(stems), read, same_story(stems.stories, memory.layout))
-
-    stem_slots = prompts.items.prompts.shape[-1] - 1
-    unpack = functools.partial(_unpack, prompts.starts, stem_slots, strategy.max_new_tokens * strategy.beams)
-    cache = _Cache(jax.tree.map(unpack, written), (prompts.items.prompts >= 0).sum(axis=-1) - 1, prompts.stories)
-
+) -> Found:
+    # One query would leave the fused attention's tiles nearly empty.
+    run = functools.partial(Decoder(config.with_fused(False)).apply, {"params": params[decoder]}, method=Decoder.run)
     output_matrix = params[OUTPUT_MATRIX[decoder]].astype(config.compute.dtype)  # once, not at every token
+    stem_slots, free_slots = items.prompts.shape[-1] - 1, strategy.max_new_tokens * strategy.beams
+    layers = jax.tree.map(lambda stems: jnp.pad(stems, [(0, 0)] * 3 + [(0, free_slots), (0, 0)]), primed.stems)
 
     def step(cache: _Cache, tokens: Array, lineage: Array, index: Array) -> tuple[Array, Array, _Cache]:
         position = cache.stem_lengths + index + (skip_a_position & (index > 0))
@@ -64,24 +78,22 @@ def continue_prompts(
             embed(params["embedding"], tokens, config),
             jnp.broadcast_to(position[..., None], tokens.shape),
             _visible(cache.stem_lengths, stem_slots, lineage, index),
-            read,
-            same_story(jnp.broadcast_to(cache.stories[..., None], tokens.shape), memory.layout),
+            primed.memory,
+            same_story(jnp.broadcast_to(cache.stories[..., None], tokens.shape), primed.memory_layout),
             cache.layers,
             stem_slots + index * strategy.beams,
         )
         return logits_of(states, output_matrix, config.compute), states, cache.replace(layers=layers)
 
-    return search(step, cache, prompts.items, strategy), stem_states
+    return search(step, _Cache(layers, (items.prompts >= 0).sum(axis=-1) - 1, primed.stories), items, strategy)
 
 
-def _unpack(starts: Array, stem_slots: int, free_slots: int, packed: Array) -> Array:
-    """[packs, rows, heads, length, width] to [packs, items, heads, stem_slots + free_slots, width]"""
+def _unpack(starts: Array, stem_slots: int, packed: Array) -> Array:
+    """[packs, rows, heads, length, width] to [packs, items, heads, stem_slots, width]"""
     packs, _, heads, _, width = packed.shape
     slots = packed.swapaxes(2, 3).reshape(packs, -1, heads, width)
-    stems = jax.vmap(functools.partial(jnp.take, axis=0, mode="clip"))(
-        slots, starts[..., None] + jnp.arange(stem_slots)
-    )
-    return jnp.pad(stems.swapaxes(2, 3), [(0, 0), (0, 0), (0, 0), (0, free_slots), (0, 0)])
+    take = jax.vmap(functools.partial(jnp.take, axis=0, mode="clip"))
+    return take(slots, starts[..., None] + jnp.arange(stem_slots)).swapaxes(2, 3)
 
 
 def _visible(stem_lengths: Array, stem_slots: int, lineage: Array, index: Array) -> Array:

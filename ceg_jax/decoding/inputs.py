@@ -56,7 +56,7 @@ def pack_prompts(
 
 
 def state_slots(members: Members, prompts: Prompts, lengths: np.ndarray, steps: int) -> Ragged:
-    """Where each event's states lie among those that `write_events` returns: its stem, then the tokens fed in."""
+    """Where each event's states lie among those that `repack_states` takes: its stem, then the tokens fed in."""
     item = (members.packs, members.numbers)
     stem_lengths = (prompts.items.prompts[item] >= 0).sum(axis=-1) - 1
     first_steps = prompts.stems.ids[0].size + members.numbers * steps

@@ -9,8 +9,8 @@ from flax import struct
 from jax import Array
 
 from ceg_jax.data.packing import Tokens
-from ceg_jax.decoding.continuation import Prompts, continue_prompts
-from ceg_jax.decoding.search import Strategy
+from ceg_jax.decoding.continuation import Primed, Prompts, continue_prompts, prime
+from ceg_jax.decoding.search import Items, Strategy
 from ceg_jax.model.ceg import CEG, Params, embed
 from ceg_jax.model.config import ModelConfig
 from ceg_jax.model.loss import logits_of, token_nats
@@ -38,20 +38,29 @@ def encode_context(params: Params, context: Tokens, *, config: ModelConfig) -> S
     return cast(States, Encoder(config).apply({"params": params["encoder"]}, States(vectors, context.layout)))
 
 
+def read_prompts(
+    params: Params, context: States, prompts: Prompts, *, config: ModelConfig
+) -> tuple[Primed, Array | None]:
+    """Apart from the search, which is three times its size, and need not compile again for each number of rows."""
+    primed, states = prime(params, config, "inference_decoder", context, prompts)
+    return primed, _if_remembered(states, config)
+
+
 def write_events(
-    params: Params, context: States, prompts: Prompts, *, config: ModelConfig, strategy: Strategy, release: bool
+    params: Params, primed: Primed, items: Items, *, config: ModelConfig, strategy: Strategy, release: bool
 ) -> tuple[Written, Array | None]:
-    """If the ending reads them, also returns the states, [packs, slots, width]: the stems, then each item's steps."""
-    found, stems = continue_prompts(params, config, "inference_decoder", context, prompts, strategy, release)
-    if config.teacher or config.reads_text:  # the compiler then skips most of the stems' last layer
-        return Written(found.tokens, found.lengths), None
-    states = [array.reshape(len(array), -1, array.shape[-1]) for array in (stems, found.states)]
-    return Written(found.tokens, found.lengths), jnp.concatenate(states, axis=1)
+    found = continue_prompts(params, config, "inference_decoder", primed, items, strategy, release)
+    return Written(found.tokens, found.lengths), _if_remembered(found.states, config)
 
 
-def repack_states(_: Params, states: Array, slots: Tokens) -> States:
-    """`slots.ids` index the states that `write_events` returned."""
-    return States(jax.vmap(lambda pack, chosen: pack[chosen])(states, slots.ids), slots.layout)
+def _if_remembered(states: Array, config: ModelConfig) -> Array | None:
+    """[packs, slots, width]. Where no ending reads them, the compiler skips most of the stems' last layer."""
+    return None if config.teacher or config.reads_text else states.reshape(len(states), -1, states.shape[-1])
+
+
+def repack_states(_: Params, states: tuple[Array, Array], slots: Tokens) -> States:
+    """`slots.ids` index the states of `read_prompts`, followed by those of `write_events`."""
+    return States(jax.vmap(lambda pack, chosen: pack[chosen])(jnp.concatenate(states, axis=1), slots.ids), slots.layout)
 
 
 def remember_states(params: Params, context: States, events: States, *, config: ModelConfig) -> States:
@@ -67,7 +76,8 @@ def remember_texts(params: Params, context: States, texts: Tokens, *, config: Mo
 def write_endings(
     params: Params, memory: States, prompts: Prompts, *, config: ModelConfig, strategy: Strategy
 ) -> Written:
-    found, _ = continue_prompts(params, config, "generation_decoder", memory, prompts, strategy)
+    primed, _ = prime(params, config.with_fused(False), "generation_decoder", memory, prompts)
+    found = continue_prompts(params, config, "generation_decoder", primed, prompts.items, strategy)
     return Written(found.tokens, found.lengths)
 
 

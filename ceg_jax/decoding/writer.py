@@ -38,7 +38,7 @@ class Reading:
     events: TokenLists  # of all the stories, in order
     event_members: Members
     prompts: Prompts | None = None
-    event_states: jax.Array | None = None  # as `programs.write_events` returns them
+    event_states: Any = None  # of the stems, and of the steps
 
 
 class Writer:
@@ -69,10 +69,11 @@ class Writer:
         prompts = inputs.pack_prompts(members, examples.events, limits, np.zeros((len(limits), 2)), (packs, items))
         strategy = Strategy(self._steps, self._options.event_beams)
         release = self._options.release_positions
-        written, states = self._call(
-            programs.write_events, context, prompts, config=self._config, strategy=strategy, release=release
+        primed, stems = self._call(programs.read_prompts, context, prompts, config=self._config)
+        written, steps = self._call(
+            programs.write_events, primed, prompts.items, config=self._config, strategy=strategy, release=release
         )
-        return Reading(examples, stories, context, _token_lists(written, members), members, prompts, states)
+        return Reading(examples, stories, context, _token_lists(written, members), members, prompts, (stems, steps))
 
     def remember(self, reading: Reading) -> States:
         """The memory that the generation decoder attends to."""

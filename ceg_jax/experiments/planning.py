@@ -22,6 +22,7 @@ from ceg_jax.experiments.machine import MEMORY_FRACTION, Machine
 from ceg_jax.experiments.programs import Cost, bytes_on_a_device
 from ceg_jax.experiments.training_cost import state_of, training_cost
 from ceg_jax.model.ceg import param_shapes
+from ceg_jax.model.config import ModelConfig
 from ceg_jax.model.saved import ModelSpec
 from ceg_jax.pipeline import texts
 from ceg_jax.pipeline.fitting import Setup
@@ -140,15 +141,21 @@ class _Planner:
         batches, evals = self._joint.batches, self.settings.joint.evals_per_epoch if self.plan.stories["dev"] else 0
         return sum(has_dev_pass(step, batches, evals) for step in range(1, batches.steps + 1))
 
-    def _training(self, plain: Setup) -> Cost:
+    def _training(self, setup: Setup) -> Cost:
+        rates = self.machine.rates
+        return self._fusing(
+            setup.config, lambda config: training_cost(dataclasses.replace(setup, config=config), rates)
+        )
+
+    def _fusing(self, plain: ModelConfig, cost: Callable[[ModelConfig], Cost]) -> Cost:
         """With the fused kernels, unless they do not compile for this GPU: a run would then turn them off too."""
-        config = planned_fusion(plain.config, self.mesh)
+        config = planned_fusion(plain, self.mesh)
         if config.compute.fused:
             try:
-                return training_cost(dataclasses.replace(plain, config=config), self.machine.rates)
+                return cost(config)
             except jax.errors.JaxRuntimeError as error:
                 log.warning("The fused kernels do not compile, so the plan is without them: %s", str(error)[:300])
-        return training_cost(plain, self.machine.rates)
+        return cost(plain)
 
     def _decoding(
         self,
@@ -167,7 +174,9 @@ class _Planner:
             for start in dict.fromkeys(min(start, len(stories) - size) for start in starts)
         ]
         sample = [Workload.typical(prompts, options) for prompts in batches]
-        cost = decoding_cost(spec.config, options, mesh, sample, self.machine.rates)
+        cost = self._fusing(
+            spec.config, lambda config: decoding_cost(config, options, mesh, sample, self.machine.rates)
+        )
         full_batches = sum(map(len, passes)) / size
         return dataclasses.replace(
             cost,

@@ -80,7 +80,7 @@ class Timer:
         )
 
     def decoding(self) -> Iterator[Timing]:
-        config, options = self._config, DecodeOptions()
+        config, options = checked_fusion(self._config, self._mesh), DecodeOptions()
         batch = Workload.typical(workload.prompts_of(self._examples, np.arange(self._stories)), options)
         start = time.perf_counter()
         cost = decoding_cost(config, options, self._mesh, [batch], self._machine.rates)

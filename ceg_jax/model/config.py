@@ -1,6 +1,6 @@
 """What fixes a model: BART's sizes, what the generation decoder reads, and how it computes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 MEMORIES = ("states", "text", "none")
 DTYPES = ("float32", "bfloat16")
@@ -43,6 +43,9 @@ class ModelConfig:
     memory: str = "states"
     teacher: bool = False  # plain BART that writes events: it has no generation decoder
     compute: Compute = Compute()
+
+    def with_fused(self, fused: bool) -> "ModelConfig":
+        return replace(self, compute=replace(self.compute, fused=fused))
 
     @property
     def writes_events(self) -> bool:

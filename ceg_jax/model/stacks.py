@@ -1,5 +1,7 @@
 """BART's encoder and decoder, over packed sequences."""
 
+from collections.abc import Sequence
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -107,6 +109,7 @@ class Decoder(nn.Module):
     ) -> tuple[Array, list[KeyValues]]:
         """The stack under masks of the caller's choice. Returns its last states and each layer's keys and values."""
         *seeds, entry_seed = draw_seeds(self, len(self.layers) + 1, train)
-        rest = zip(memory, cache or [None] * len(memory), seeds, strict=True)
+        caches: Sequence[KeyValues | None] = cache or [None] * len(memory)
+        rest = zip(memory, caches, seeds, strict=True)
         inputs = [(mask, attended, memory_mask, own, slot, seed) for attended, own, seed in rest]
         return through_all(self.layers, self.entry(vectors, positions, entry_seed), inputs)

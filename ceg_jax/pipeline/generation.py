@@ -25,6 +25,7 @@ from ceg_jax.model.saved import ModelSpec
 from ceg_jax.model.stacks import States
 from ceg_jax.pipeline import texts
 from ceg_jax.progress import progress
+from ceg_jax.training.fusion import checked_fusion
 
 T = TypeVar("T")
 Written = tuple[str, list[str], list[str]]  # the ending, the events and the samples: plain enough to cross hosts
@@ -53,7 +54,7 @@ class Generator:
         self._per_host = stories_at_once(options, mesh, stories, jax.process_count())
         self.batch_size = self._per_host * jax.process_count()
         params = rounded_weights(sharding.replicate_locally(params), spec.config.compute)
-        self._writer = Writer(spec.config, params, options, mesh, self._per_host)
+        self._writer = Writer(checked_fusion(spec.config, mesh), params, options, mesh, self._per_host)
 
     def predictions(self, stories: Sequence[Story], title: str = "decoding") -> Iterator[Prediction]:
         return (only for [only] in self.in_several_ways(stories, [self._options], title))

@@ -4,8 +4,9 @@ import functools
 import time
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
+from ceg_jax import runtime
 from ceg_jax.model.config import Compute
 from ceg_jax.model.products import product
 
@@ -18,8 +19,9 @@ def matmul_ceiling(compute: Compute) -> float:
 
 def matmul_rates(compute: Compute, repeats: int) -> list[float]:
     size = 2048 if jax.default_backend() == "cpu" else 8192
-    matrix = jax.random.normal(jax.random.key(0), (size, size), jnp.dtype(compute.dtype))  # constants would run cooler
-    multiply = jax.jit(lambda left, right: product("ij,jk->ik", left, right, compute))
+    entries = np.random.default_rng(0).standard_normal((size, size), np.float32)  # constants would run cooler
+    matrix, options = jax.device_put(entries.astype(compute.dtype)), runtime.compiler_options(jax.default_backend())
+    multiply = jax.jit(lambda left, right: product("ij,jk->ik", left, right, compute), compiler_options=options)
     seconds = []
     for _ in range(repeats + 1):
         start = time.perf_counter()

@@ -1,6 +1,5 @@
-"""Whether training uses the fused kernels: on a GPU, once they have matched the plain path on that very device."""
+"""Whether to use the fused kernels: on a GPU, once they have matched the plain path on that very device."""
 
-import dataclasses
 import functools
 import logging
 from typing import Any
@@ -21,21 +20,21 @@ HEAD_WIDTHS = (16, 32, 64, 128)
 
 
 def planned_fusion(config: ModelConfig, mesh: Mesh) -> ModelConfig:
-    """What training would use if the check passes. The kernels multiply at the default precision only."""
+    """What a run would use if the check passes. The kernels multiply at the default precision only."""
     bart = config.bart
     widths = (bart.d_model // heads for heads in (bart.encoder_attention_heads, bart.decoder_attention_heads))
     suited = config.compute.precision == "default" and all(width in HEAD_WIDTHS for width in widths)
-    return _with_fused(config, suited and sharding.platform_of(mesh) not in ("cpu", "tpu"))
+    return config.with_fused(suited and sharding.platform_of(mesh) not in ("cpu", "tpu"))
 
 
 def checked_fusion(config: ModelConfig, mesh: Mesh) -> ModelConfig:
     """With several hosts, all must call this, and all get the same answer."""
     if not planned_fusion(config, mesh).compute.fused:
-        return _with_fused(config, False)
+        return config.with_fused(False)
     faults = [fault for fault in sharding.gather(_fault(config)) if fault]
     if faults:
-        log.warning("The fused kernels are off, so training is slower and takes more memory: %s", faults[0])
-    return _with_fused(config, not faults)
+        log.warning("The fused kernels are off, so the run is slower and takes more memory: %s", faults[0])
+    return config.with_fused(not faults)
 
 
 def fused_difference(config: ModelConfig) -> float:
@@ -52,7 +51,7 @@ def fused_difference(config: ModelConfig) -> float:
     params = jax.tree.map(lambda like: random.standard_normal(like.shape, np.float32) / len(like) ** 0.5, shapes)
 
     def run(fused: bool, params: Any, x: jax.Array, memory: jax.Array, cotangent: jax.Array, *rest: Any) -> list[Any]:
-        layer = DecoderLayer(_with_fused(config, fused))
+        layer = DecoderLayer(config.with_fused(fused))
         result, backward = jax.vjp(lambda *inputs: layer.apply(*inputs, *rest, method=_layer), params, x, memory)
         return [array.astype(jnp.float32) for array in jax.tree.leaves((result, backward(cotangent)))]
 
@@ -74,7 +73,3 @@ def _fault(config: ModelConfig) -> str | None:
 
 def _layer(layer: DecoderLayer, x: jax.Array, memory: jax.Array, masks: Any, seed: jax.Array) -> jax.Array:
     return layer(x, masks[0], layer.read(memory), masks[1], None, None, seed)[0]
-
-
-def _with_fused(config: ModelConfig, fused: bool) -> ModelConfig:
-    return dataclasses.replace(config, compute=dataclasses.replace(config.compute, fused=fused))

@@ -106,8 +106,11 @@ def test_the_step_and_the_search_lower_for_accelerators(platform, monkeypatch, t
         context = programs.encode_context(
             params, inputs.pack_contexts(stories, examples.contexts, 1, 1), config=spec.config
         )
+        primed, _ = programs.read_prompts(params, context, prompts, config=spec.config)
         return [
-            programs.write_events(params, context, prompts, config=spec.config, strategy=strategy, release=False)[1]
+            programs.write_events(params, primed, prompts.items, config=spec.config, strategy=strategy, release=False)[
+                1
+            ]
             for strategy in (Strategy(9, beams=4, no_repeat_ngram=2), Strategy(9, top_p=0.9))
         ]
 

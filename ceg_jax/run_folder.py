@@ -1,15 +1,14 @@
 """A run's folder: its layout, its lock, and the record of what it was started with."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
-import filelock
-
+from ceg_jax import storage
 from ceg_jax.errors import UserError
-from ceg_jax.files import read_versioned_json, write_json
+from ceg_jax.storage import Place
 
 FORMAT_VERSION = 1
 RECORDED_PACKAGES = ("ceg-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "numpy")
@@ -19,74 +18,63 @@ RECORDED_PACKAGES = ("ceg-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpo
 class RunFolder:
     """Holds no absolute path of its own, so it can be moved."""
 
-    root: Path
+    root: Place
 
     @classmethod
     def at(cls, workdir: str) -> "RunFolder":
-        if "://" in workdir:
-            raise UserError(
-                f"{workdir} is a URL. A run needs a folder that every host can see: local, NFS or a mounted bucket."
-            )
-        return cls(Path(workdir).expanduser())
+        return cls(storage.locate(workdir))
 
     @property
-    def record(self) -> Path:
+    def record(self) -> Place:
         return self.root / "config.json"
 
     @property
-    def teacher(self) -> Path:
+    def teacher(self) -> Place:
         return self.root / "teacher"
 
     @property
-    def labelled(self) -> Path:
+    def labelled(self) -> Place:
         return self.root / "labelled"
 
     @property
-    def joint(self) -> Path:
+    def joint(self) -> Place:
         return self.root / "joint"
 
     @property
-    def model(self) -> Path:
+    def model(self) -> Place:
         return self.root / "model"
 
     @property
-    def test(self) -> Path:
+    def test(self) -> Place:
         return self.root / "test"
 
     @property
-    def parts(self) -> tuple[Path, ...]:
+    def parts(self) -> tuple[Place, ...]:
         return self.teacher, self.labelled, self.joint, self.model, self.test
 
     @property
     def is_labelled(self) -> bool:
-        return (self.labelled / "test.txt").exists()  # the last to be written
+        return {"train.txt", "dev.txt", "test.txt"} <= set(storage.names(self.labelled))
 
     @property
     def has_joint_work(self) -> bool:
-        return self.model.exists() or any(self.joint.glob("checkpoints/[0-9]*"))
+        return storage.is_whole(self.model) or bool(checkpoint_steps(self.joint / "checkpoints"))
 
     @property
     def is_finished(self) -> bool:
-        return (self.test / "metrics.json").exists()
+        return storage.exists(self.test / "metrics.json")
 
-    def lock(self) -> filelock.BaseFileLock:
-        """Returns the held lock. It is the kernel's, so it dies with its process."""
-        self.root.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.root / ".lock")
-        try:
-            lock.acquire(timeout=0)
-        except filelock.Timeout:
-            raise UserError(f"Another run is writing {self.root}. Wait for it, or choose another --workdir.") from None
-        return lock
+    def lock(self) -> AbstractContextManager[None]:
+        return storage.lock(self.root, f"Another run is writing {self.root}. Wait for it, or choose another --workdir.")
 
     def check(self, settings: dict[str, Any], fingerprints: dict[str, str], is_harmless: Callable[[str], bool]) -> None:
         """Refuses a folder that holds work done with other settings or other data. Settings are keyed "a.b"."""
-        if not self.record.exists():
+        if not storage.exists(self.record):
             for part in self.parts:
-                if part.exists():
+                if storage.exists(part):
                     raise UserError(f"{part} exists, but {self.root} is not a run. Choose another --workdir.")
             return
-        stored = read_versioned_json(self.record, FORMAT_VERSION)
+        stored = storage.read_versioned_json(self.record, FORMAT_VERSION)
         if not self._holds_work():
             return
         differences = {}
@@ -103,16 +91,20 @@ class RunFolder:
     def write_record(self, settings: dict[str, Any], fingerprints: dict[str, str]) -> None:
         versions = {package: version(package) for package in RECORDED_PACKAGES}
         record = {"format_version": FORMAT_VERSION, "settings": settings, "versions": versions, "data": fingerprints}
-        write_json(self.record, record)
+        storage.write_json(self.record, record)
 
     def _holds_work(self) -> bool:
-        saved = [self.teacher / "model", self.labelled, *self.teacher.glob("checkpoints/[0-9]*")]
-        return self.has_joint_work or any(path.exists() for path in saved)
+        teacher = storage.is_whole(self.teacher / "model") or bool(checkpoint_steps(self.teacher / "checkpoints"))
+        return teacher or storage.exists(self.labelled) or self.has_joint_work
 
 
-def require_outside_runs(output: Path) -> None:
+def checkpoint_steps(folder: Place) -> list[int]:
+    return sorted(int(name) for name in storage.names(folder) if name.isdecimal() and storage.is_whole(folder / name))
+
+
+def require_outside_runs(output: Place) -> None:
     """A run would take what is written into its own folders for its own work."""
     folder = output.resolve()
     around = RunFolder(folder.parent)
-    if RunFolder(folder).record.exists() or (around.record.exists() and folder in around.parts):
+    if storage.exists(RunFolder(folder).record) or (storage.exists(around.record) and folder in around.parts):
         raise UserError(f"{output} belongs to a run or a model. Choose another --output.")

@@ -74,6 +74,14 @@ def as_the_commands_run():
     runtime.configure()
 
 
+@pytest.fixture(autouse=True)
+def bucket():
+    """Stands in for gs:// and s3:// in every test, so that no client ever looks for a real service."""
+    from tests.buckets import FakeBucket
+
+    return FakeBucket.install()
+
+
 @pytest.fixture
 def traced_anew():
     """A layer is traced once, so a patch would miss it, or outlive its test."""

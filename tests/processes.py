@@ -1,5 +1,6 @@
 """Commands in real processes, which can send themselves a signal at an exact point."""
 
+import errno
 import itertools
 import os
 import pkgutil
@@ -13,16 +14,16 @@ ROOT = Path(__file__).parents[1]
 TIMEOUT = 600
 
 
-def start(arguments, *, devices=1, signal_at=None):
-    """`signal_at` is a signal's name, a function's, and which of its calls gets the signal."""
+def start(arguments, *, devices=1, signal_at=None, cwd=ROOT, env=None):
+    """`signal_at` is a signal's name, a function's, and which of its calls gets the signal. EIO fails the call."""
     entry = ["tests.processes", *signal_at] if signal_at else ["ceg_jax"]
     return subprocess.Popen(
         [sys.executable, "-m", *map(str, (*entry, *arguments))],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        cwd=ROOT,
-        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)},
+        cwd=cwd,
+        env=(env or os.environ) | {"JAX_NUM_CPU_DEVICES": str(devices)},
     )
 
 
@@ -36,11 +37,12 @@ def finish(*processes, status=0):
     return outputs
 
 
-def on_two_hosts(arguments, second_signal_at=None):
+def on_two_hosts(arguments, second_signal_at=None, **options):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     cluster = [*arguments, "--distributed", f"--coordinator=127.0.0.1:{port}", "--num_processes=2"]
-    return finish(start([*cluster, "--process_id=0"]), start([*cluster, "--process_id=1"], signal_at=second_signal_at))
+    lead = start([*cluster, "--process_id=0"], **options)
+    return finish(lead, start([*cluster, "--process_id=1"], signal_at=second_signal_at, **options))
 
 
 def _run_with_signal(name, function, call, *arguments):
@@ -52,6 +54,8 @@ def _run_with_signal(name, function, call, *arguments):
 
     def signalling(*args, **kwargs):
         if next(calls) == int(call):
+            if name == "EIO":
+                raise OSError(errno.EIO, "Input/output error")
             os.kill(os.getpid(), signal.Signals[name])
         return original(*args, **kwargs)
 

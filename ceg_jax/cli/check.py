@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ceg_jax.cli.model_flags import start_jax
 from ceg_jax.errors import UserError
-from ceg_jax.files import replacing_file
+from ceg_jax.storage import replacing_file
 
 log = logging.getLogger(__name__)
 

@@ -2,19 +2,18 @@
 
 import argparse
 import logging
-from pathlib import Path
 
 from ceg_jax.errors import UserError
-from ceg_jax.files import require_vacant
+from ceg_jax.storage import locate, require_vacant
 
 log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", type=Path, required=True, metavar="DIR", help="a saved model")
+    parser.add_argument("--model", type=locate, required=True, metavar="DIR", help="a saved model")
     parser.add_argument(
         "--output",
-        type=Path,
+        type=locate,
         required=True,
         metavar="PATH",
         help="FILE.ckpt for the release; any other name is a new folder for transformers",

@@ -12,7 +12,7 @@ from ceg_jax.data.preview import announce, printable
 from ceg_jax.data.records import Prediction
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.tables import render_table
-from ceg_jax.files import replacing_file
+from ceg_jax.storage import replacing_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

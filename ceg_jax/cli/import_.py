@@ -2,19 +2,18 @@
 
 import argparse
 import shlex
-from pathlib import Path
 
-from ceg_jax.files import require_vacant
 from ceg_jax.model.config import MEMORIES
+from ceg_jax.storage import locate, require_vacant
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--checkpoint", type=Path, required=True, metavar="FILE.ckpt")
+    parser.add_argument("--checkpoint", type=locate, required=True, metavar="FILE.ckpt")
     parser.add_argument(
         "--pretrained", default="facebook/bart-base", help="the BART that gives its size and tokenizer (%(default)s)"
     )
     parser.add_argument("--memory", choices=MEMORIES, help="default: the checkpoint's inference_type")
-    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new folder")
+    parser.add_argument("--output", type=locate, required=True, metavar="DIR", help="a new folder")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -34,11 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ceg_jax import sharding
-    from ceg_jax.files import read_json
     from ceg_jax.model.pretrained import Pretrained
     from ceg_jax.model.saved import ModelSpec, load_params, load_spec
     from ceg_jax.pipeline import parity
     from ceg_jax.pytorch.twin_client import Computed, ask_twin
+    from ceg_jax.storage import read_json
 
     has_twin = is_installed("torch", "transformers")
     if args.only == "twin" and not has_twin:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ceg_jax.cli.system_flags import add_comparison_flags, add_system_flags, select_systems
 from ceg_jax.errors import UserError
-from ceg_jax.files import replacing_file
+from ceg_jax.storage import replacing_file
 
 logger = logging.getLogger(__name__)
 

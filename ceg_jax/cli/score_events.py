@@ -11,7 +11,7 @@ from ceg_jax.data.preview import announce, counted
 from ceg_jax.data.records import Story
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.tables import FORMATS, render_note, render_table
-from ceg_jax.files import replacing_file, require_vacant
+from ceg_jax.storage import replacing_file, require_vacant
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.systems import System
 from ceg_jax.evaluation.tables import spreadsheet_text
-from ceg_jax.files import read_versioned_json, replacing_file, write_json
+from ceg_jax.storage import read_versioned_json, replacing_file, write_json
 
 KEY_FORMAT_VERSION = 1
 SCALES = ("reasonableness", "fluency")

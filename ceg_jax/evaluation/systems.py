@@ -9,8 +9,8 @@ from ceg_jax.data.endings import read_prediction_lines, read_predictions
 from ceg_jax.data.preview import printable
 from ceg_jax.data.records import Prediction, Story
 from ceg_jax.errors import UserError
-from ceg_jax.files import read_json, read_versioned_json
 from ceg_jax.run_folder import FORMAT_VERSION
+from ceg_jax.storage import read_json, read_versioned_json
 
 COPY_NAME = "copy of last sentence"
 

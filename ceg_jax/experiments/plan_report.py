@@ -8,7 +8,7 @@ from pathlib import Path
 from ceg_jax.evaluation.tables import render_table
 from ceg_jax.experiments.machine import Machine
 from ceg_jax.experiments.planning import Stage
-from ceg_jax.files import replacing_file, write_json
+from ceg_jax.storage import replacing_file, write_json
 
 NOTES = (
     "These are estimates. Memory is the compiler's plan for one device. The least time has every kernel at the "

@@ -13,10 +13,10 @@ import safetensors.numpy
 
 from ceg_jax.data.tokens import Tokenizer
 from ceg_jax.errors import UserError
-from ceg_jax.files import read_json
 from ceg_jax.model.bart_names import from_torch
 from ceg_jax.model.ceg import Params
 from ceg_jax.model.config import BartConfig, ModelConfig
+from ceg_jax.storage import read_json
 
 log = logging.getLogger(__name__)
 

@@ -3,20 +3,20 @@
 import dataclasses
 import hashlib
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from ceg_jax import storage
 from ceg_jax.data.records import Relation
 from ceg_jax.data.tokens import Tokenizer
 from ceg_jax.errors import UserError
-from ceg_jax.files import new_folder, read_versioned_json, write_json
 from ceg_jax.model.ceg import Params, param_shapes
 from ceg_jax.model.config import BartConfig, Compute, ModelConfig
 from ceg_jax.model.pretrained import read_tensors, write_tensors
+from ceg_jax.storage import Place
 
 FORMAT_VERSION = 1
 DESCRIPTION = "model.json"
@@ -42,7 +42,7 @@ class ModelSpec:
         return dataclasses.replace(self, config=dataclasses.replace(self.config, compute=compute))
 
 
-def save_model(folder: Path, spec: ModelSpec, params: Params) -> None:
+def save_model(folder: Place, spec: ModelSpec, params: Params) -> None:
     description = {
         "format_version": FORMAT_VERSION,
         "teacher": spec.config.teacher,
@@ -52,24 +52,29 @@ def save_model(folder: Path, spec: ModelSpec, params: Params) -> None:
         "label_relations": [dataclasses.asdict(relation) for relation in spec.label_relations],
         "provenance": spec.provenance,
     }
-    with new_folder(folder) as draft:
+    _require_finite(params, f"{folder} was not written")
+    with storage.new_folder(folder) as draft:
         write_weights(draft / WEIGHTS, params)
         spec.tokenizer.save(draft)
-        write_json(draft / DESCRIPTION, description)
+        storage.write_json(draft / DESCRIPTION, description)
 
 
-def load_spec(folder: Path) -> ModelSpec:
-    if not folder.is_dir():
+def load_spec(folder: Place) -> ModelSpec:
+    if not storage.exists(folder) or folder.is_file():
         raise UserError(f"{folder}: no such folder.")
-    if not (folder / DESCRIPTION).exists():
-        hint = f" Did you mean {folder / 'model'}?" if (folder / "model" / DESCRIPTION).exists() else ""
+    if storage.exists(folder / storage.UNFINISHED):
+        raise UserError(f"{folder} is incomplete: the command that was writing it has not finished.")
+    if not storage.exists(folder / DESCRIPTION):
+        hint = f" Did you mean {folder / 'model'}?" if storage.exists(folder / "model" / DESCRIPTION) else ""
         raise UserError(f"{folder} is not a saved model: it has no {DESCRIPTION}.{hint}")
-    stored = read_versioned_json(folder / DESCRIPTION, FORMAT_VERSION)
+    stored = storage.read_versioned_json(folder / DESCRIPTION, FORMAT_VERSION)
+    with storage.on_disk(folder / "tokenizer.json") as file:
+        tokenizer = Tokenizer.load(file.parent)
     try:
         label_relations = tuple(Relation(**relation) for relation in stored["label_relations"])
         return ModelSpec(
             config=ModelConfig(BartConfig(**stored["bart"]), stored["memory"], stored["teacher"]),
-            tokenizer=Tokenizer.load(folder),
+            tokenizer=tokenizer,
             relations=tuple(relation for relation in label_relations if relation.name in stored["relations"]),
             label_relations=label_relations,
             provenance=stored["provenance"],
@@ -78,21 +83,30 @@ def load_spec(folder: Path) -> ModelSpec:
         raise UserError(f"{folder / DESCRIPTION} is damaged: {error!r}.") from error
 
 
-def load_params(folder: Path, spec: ModelSpec) -> Params:
+def load_params(folder: Place, spec: ModelSpec) -> Params:
     params = read_weights(folder / WEIGHTS)
     if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, param_shapes(spec.config)):
         raise UserError(f"{folder / WEIGHTS} does not hold the model that {DESCRIPTION} describes.")
+    _require_finite(params, f"{folder} cannot be used")
     return params
 
 
-def weights_fingerprint(folder: Path) -> str:
-    with (folder / WEIGHTS).open("rb") as file:
+def weights_fingerprint(folder: Place) -> str:
+    with storage.on_disk(folder / WEIGHTS) as path, path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
-def write_weights(path: Path, params: Params) -> None:
-    write_tensors(path, flatten_dict(params, sep="/"))
+def write_weights(path: Place, params: Params) -> None:
+    with storage.replacing(path) as draft:
+        write_tensors(draft, flatten_dict(params, sep="/"))
 
 
-def read_weights(path: Path) -> Params:
-    return unflatten_dict(read_tensors(path), sep="/")
+def read_weights(path: Place) -> Params:
+    with storage.on_disk(path) as file:
+        return unflatten_dict(read_tensors(file), sep="/")
+
+
+def _require_finite(params: Params, consequence: str) -> None:
+    for name, array in flatten_dict(params, sep="/").items():
+        if not np.isfinite(array).all():
+            raise UserError(f"{consequence}: its weights {name} are not finite, so its training diverged.")

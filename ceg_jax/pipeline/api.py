@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from ceg_jax import storage
 from ceg_jax.data.batches import Batch, Division, Packer
 from ceg_jax.data.records import Prediction, Relation, Story
 from ceg_jax.data.stories import story_from_text
@@ -56,11 +56,12 @@ class Model:
         return losses(self._spec.config, params, batch, dropout_key)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        save_model(Path(folder), self._spec, self.params)
+        save_model(storage.locate(folder), self._spec, self.params)
 
 
 def load_model(folder: str | os.PathLike[str], *, dtype: str = "float32", precision: str = "default") -> Model:
     if dtype not in DTYPES or precision not in PRECISIONS:
         raise UserError(f"dtype is one of {', '.join(DTYPES)}, and precision one of {', '.join(PRECISIONS)}.")
-    spec = load_spec(Path(folder)).with_compute(Compute(dtype, precision))
-    return Model(spec, jax.device_put(load_params(Path(folder), spec)))
+    place = storage.locate(folder)
+    spec = load_spec(place).with_compute(Compute(dtype, precision))
+    return Model(spec, jax.device_put(load_params(place, spec)))

@@ -4,9 +4,8 @@ import logging
 from contextlib import ExitStack
 from typing import Any
 
-from ceg_jax import sharding
+from ceg_jax import sharding, storage
 from ceg_jax.evaluation.results import METRICS, SAMPLE_NOTICE
-from ceg_jax.files import read_json
 from ceg_jax.interrupts import deferring_interrupts
 from ceg_jax.model.saved import load_params
 from ceg_jax.pipeline.joint import train_joint
@@ -30,17 +29,22 @@ def run_experiment(settings: Settings, run: RunFolder, stop_after: str | None = 
 
     with ExitStack() as stack:
 
-        def enter() -> bool:
-            if not run.is_finished:
-                stack.callback(run.lock().release)
+        def is_finished() -> bool:
             run.check(settings.flat(), fingerprints, is_harmless if run.has_joint_work else _spares_labels)
-            if not run.is_finished:
+            return run.is_finished
+
+        def enter() -> bool:
+            # Checked before the lock too: in a bucket, a launch that will be refused must not displace the running one.
+            if is_finished():
+                return True
+            stack.enter_context(run.lock())
+            if not is_finished():
                 run.write_record(settings.flat(), fingerprints)
             return run.is_finished
 
         if sharding.on_lead(enter):
             log.info("%s is finished already.", run.root)
-            return read_json(run.test / METRICS)
+            return storage.read_json(run.test / METRICS)
         stack.enter_context(deferring_interrupts())
         return _run_stages(plan, run, stop_after)
 
@@ -70,7 +74,7 @@ def _run_stages(plan: Plan, run: RunFolder, stop_after: str | None) -> dict[str,
         "precision": settings.model.precision,
     }
     params = load_params(run.model, plan.joint)
-    return score_model(plan.joint, params, plan.stories["test"], settings.decode, used, run.test)
+    return score_model(plan.joint, params, plan.stories["test"], {run.test: settings.decode}, used)[0]
 
 
 def _spares_labels(key: str) -> bool:

@@ -2,12 +2,9 @@
 
 import logging
 import zipfile
-from collections.abc import Sequence
-from pathlib import Path
 
-from ceg_jax import sharding
+from ceg_jax import sharding, storage
 from ceg_jax.data.examples import Examples
-from ceg_jax.data.records import Story
 from ceg_jax.data.stories import read_stories
 from ceg_jax.evaluation.metrics import score_endings
 from ceg_jax.model.ceg import Params, param_shapes
@@ -17,9 +14,11 @@ from ceg_jax.pipeline import texts
 from ceg_jax.pipeline.fitting import fit
 from ceg_jax.pipeline.generation import Generator
 from ceg_jax.pipeline.plan import Plan
-from ceg_jax.run_folder import RunFolder
+from ceg_jax.run_folder import RunFolder, checkpoint_steps
 
 log = logging.getLogger(__name__)
+
+TOKENS = "tokens.npz"
 
 # Where a part starts from, when the model that `joint.init` names lacks it.
 STAND_INS = {
@@ -30,9 +29,8 @@ STAND_INS = {
 
 
 def train_joint(plan: Plan, run: RunFolder) -> None:
-    if sharding.on_lead(run.model.exists):
+    if sharding.on_lead(lambda: storage.is_whole(run.model)):
         return
-    stories = read_stories(str(run.labelled)).split("train") if plan.teacher else plan.stories["train"]
     dev = plan.stories["dev"]
     if not dev and plan.settings.joint.evals_per_epoch:
         log.warning("%s has no dev stories, so the last step's model is kept.", plan.source.name)
@@ -44,30 +42,41 @@ def train_joint(plan: Plan, run: RunFolder) -> None:
     fit(
         plan.joint,
         plan.settings,
-        _cached_examples(stories, plan, run.joint / "tokens.npz"),
+        _cached_examples(plan, run),
         plan.stories["train"],
         lambda: _initial_params(plan),
         folder=run.joint,
         saved_as=run.model,
         evaluate=evaluate if dev else None,
     )
-    sharding.on_lead(lambda: (run.joint / "tokens.npz").unlink())
+    sharding.on_lead(lambda: storage.remove(run.joint / TOKENS))
 
 
-def _cached_examples(stories: Sequence[Story], plan: Plan, path: Path) -> Examples:
-    def tokenise() -> None:
+def _cached_examples(plan: Plan, run: RunFolder) -> Examples:
+    cache = run.joint / TOKENS
+
+    def is_cached() -> bool:
         # Until the first checkpoint a run's settings may still change, and its tokens with them.
-        if not zipfile.is_zipfile(path) or not any(path.parent.glob("checkpoints/[0-9]*")):
-            path.parent.mkdir(exist_ok=True)
-            texts.examples_of(texts.for_training(stories, plan.joint), plan.joint).save(path)
+        if not checkpoint_steps(run.joint / "checkpoints") or not storage.exists(cache):
+            return False
+        with storage.reaching(cache), cache.open("rb") as file:
+            return zipfile.is_zipfile(file)
 
-    sharding.on_lead(tokenise)
-    return Examples.load(path)
+    def tokenise() -> None:
+        stories = read_stories(str(run.labelled)).split("train") if plan.teacher else plan.stories["train"]
+        with storage.replacing(cache) as draft:
+            texts.examples_of(texts.for_training(stories, plan.joint), plan.joint).save(draft)
+
+    if not sharding.on_lead(is_cached):
+        sharding.on_lead(tokenise)
+    with storage.on_disk(cache) as file:
+        return Examples.load(file)
 
 
 def _initial_params(plan: Plan) -> Params:
     settings = plan.settings
     if not settings.joint.init:
         return Pretrained.open(settings.model.pretrained).params(plan.joint.config)
-    start = load_params(Path(settings.joint.init), load_spec(Path(settings.joint.init)))
+    folder = storage.locate(settings.joint.init)
+    start = load_params(folder, load_spec(folder))
     return {part: start[part if part in start else STAND_INS[part]] for part in param_shapes(plan.joint.config)}

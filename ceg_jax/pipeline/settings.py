@@ -113,6 +113,7 @@ _CHOICES = {"model.memory": MEMORIES, "model.dtype": DTYPES, "model.precision": 
 _BOUNDS = {
     "seed": (0, 2**31 - 1),
     "dropout": (0, 0.99),
+    "learning_rate": (1e-12, math.inf),  # less than this moves no float32 weight, and the run would train nothing
     "warmup_ratio": (0, 1),
     **dict.fromkeys(("epochs", "batch_size", "fsdp"), (1, math.inf)),
 }

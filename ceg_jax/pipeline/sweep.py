@@ -5,7 +5,6 @@ import shlex
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ceg_jax.data.stories import read_stories
@@ -15,6 +14,7 @@ from ceg_jax.pipeline.config import load_settings
 from ceg_jax.pipeline.plan import check_labelling_source
 from ceg_jax.pipeline.settings import is_harmless, shapes_labels
 from ceg_jax.pipeline.texts import fingerprint
+from ceg_jax.storage import Place
 
 NO_TEACHER = {"data.knowledge": "", "teacher.model": "", "teacher.sees_ending": "true"}
 
@@ -25,7 +25,7 @@ class Launch:
 
     config: str
     overrides: Mapping[str, str]
-    workdir: Path
+    workdir: Place
     variant: str | None  # None for a run that only labels
 
     @property
@@ -40,10 +40,10 @@ class Launch:
 
 
 def plan_sweep(
-    config: str, variants: Sequence[str], seeds: Sequence[int], overrides: Mapping[str, str], root: Path
+    config: str, variants: Sequence[str], seeds: Sequence[int], overrides: Mapping[str, str], root: Place
 ) -> list[Launch]:
     """The labelling runs, then the others. A seed changes the joint model; the teacher keeps the config's."""
-    labelling: dict[Path, Launch] = {}
+    labelling: dict[Place, Launch] = {}
     launches = []
     source_of, default = functools.cache(read_stories), load_settings(config, {}).flat()
     for variant in variants:

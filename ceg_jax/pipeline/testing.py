@@ -4,25 +4,24 @@ import dataclasses
 import functools
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from ceg_jax import sharding
+from ceg_jax import sharding, storage
 from ceg_jax.data.batches import Batches, Division, Packer
 from ceg_jax.data.endings import prediction_line
 from ceg_jax.data.records import Story
 from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.evaluation.results import METRICS, PREDICTIONS, scores_of
-from ceg_jax.files import replacing_file, write_json
+from ceg_jax.interrupts import Stopped, stop_requested
 from ceg_jax.model.ceg import Params, losses
 from ceg_jax.model.saved import ModelSpec
 from ceg_jax.pipeline import texts
 from ceg_jax.pipeline.generation import Generator, require_ending_writer
 from ceg_jax.pipeline.resumable import write_lines
+from ceg_jax.storage import Place
 
 LOSS_STORIES_PER_DEVICE = 4
 
@@ -38,7 +37,11 @@ def labelled_losses(spec: ModelSpec, params: Params, stories: Sequence[Story]) -
     measure = jax.jit(functools.partial(losses, spec.config))
 
     sums = np.zeros((2, 2))
-    for step in range(1 + jax.process_index(), batches.steps + 1, jax.process_count()):
+    for first in range(1, batches.steps + 1, jax.process_count()):
+        if any(sharding.gather(stop_requested())):
+            raise Stopped
+        if (step := first + jax.process_index()) > batches.steps:
+            continue
         found = measure(params, sharding.place_by_pack(batches[step], mesh))
         sums += [(float(part.nats), int(part.tokens)) if part else (0, 0) for part in (found.event, found.ending)]
     totals = np.sum(sharding.gather(sums.tolist()), axis=0).tolist()
@@ -57,51 +60,25 @@ def score_model(
     spec: ModelSpec,
     params: Params,
     stories: Sequence[Story],
-    decode: DecodeOptions,
-    settings: dict[str, Any],
-    output: Path,
-) -> dict[str, Any]:
-    """Writes both files into `output`, after any predictions that are there already. Returns the metrics."""
-    generator = Generator(spec, params, decode, len(stories))
-    write_lines(
-        output / PREDICTIONS,
-        generator.batch_size,
-        lambda done: map(prediction_line, generator.predictions(stories[done:], "test")),
-    )
-    return _write_metrics(spec, params, stories, {output: decode}, settings)[0]
-
-
-def score_ways(
-    spec: ModelSpec,
-    params: Params,
-    stories: Sequence[Story],
-    ways: Mapping[Path, DecodeOptions],
+    ways: Mapping[Place, DecodeOptions],
     settings: dict[str, Any],
 ) -> list[dict[str, Any]]:
-    """Writes both files afresh into each folder, with that folder's way of decoding the endings."""
+    """Writes both files into each folder, with its way of decoding, after any predictions that are there already."""
     options = list(ways.values())
-    with ExitStack() as stack:
-        files = [stack.enter_context(replacing_file(folder / PREDICTIONS)) for folder in ways if sharding.is_lead()]
-        for predictions in Generator(spec, params, options[0], len(stories)).in_several_ways(stories, options):
-            for file, prediction in zip(files, predictions, strict=False):
-                file.write(prediction_line(prediction) + "\n")
-    return _write_metrics(spec, params, stories, ways, settings)
-
-
-def _write_metrics(
-    spec: ModelSpec,
-    params: Params,
-    stories: Sequence[Story],
-    ways: Mapping[Path, DecodeOptions],
-    settings: dict[str, Any],
-) -> list[dict[str, Any]]:
+    generator = Generator(spec, params, options[0], len(stories))
+    write_lines(
+        [folder / PREDICTIONS for folder in ways],
+        stories,
+        generator.batch_size,
+        lambda rest: (list(map(prediction_line, found)) for found in generator.in_several_ways(rest, options, "test")),
+    )
     parity = labelled_losses(spec, params, stories) if stories[0].events is not None else {}
 
-    def score(folder: Path) -> dict[str, Any]:
-        with (folder / PREDICTIONS).open(encoding="utf-8", newline="\n") as lines:
-            scores = scores_of((json.loads(line)["ending"] for line in lines), stories)
+    def score(folder: Place) -> dict[str, Any]:
+        lines = storage.read_bytes(folder / PREDICTIONS).splitlines()
+        scores = scores_of((json.loads(line)["ending"] for line in lines), stories)
         metrics = scores | parity | {"settings": settings | {"decode": dataclasses.asdict(ways[folder])}}
-        write_json(folder / METRICS, metrics)
+        storage.write_json(folder / METRICS, metrics)
         return metrics
 
     return sharding.on_lead(lambda: list(map(score, ways)))

@@ -1,16 +1,15 @@
 """Writing a model with one decoder as a folder for transformers' BartForConditionalGeneration. It needs no torch."""
 
 import dataclasses
-from pathlib import Path
 
 import numpy as np
 
 from ceg_jax.data.tokens import BOS, EOS, PAD
-from ceg_jax.files import new_folder, write_json
 from ceg_jax.model.bart_names import to_torch
 from ceg_jax.model.ceg import Params
 from ceg_jax.model.pretrained import write_tensors
 from ceg_jax.model.saved import ModelSpec
+from ceg_jax.storage import Place, new_folder, write_json
 
 _PARTS = {
     "embedding": "model.shared.weight",
@@ -22,7 +21,7 @@ _PARTS = {
 _TOKEN_IDS = {"bos_token_id": BOS, "pad_token_id": PAD, "eos_token_id": EOS, "decoder_start_token_id": EOS}
 
 
-def export_bart(spec: ModelSpec, params: Params, folder: Path) -> None:
+def export_bart(spec: ModelSpec, params: Params, folder: Place) -> None:
     tensors, tied = to_torch(params, _PARTS), spec.config.teacher  # the generation decoder has its own output matrix
     tensors["final_logits_bias"] = np.zeros((1, spec.config.bart.vocab_size), np.float32)
     if not tied:

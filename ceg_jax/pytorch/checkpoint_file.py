@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ceg_jax import storage
 from ceg_jax.errors import UserError
-from ceg_jax.files import require_vacant
 from ceg_jax.pytorch import HOW_TO_INSTALL, is_installed
+from ceg_jax.storage import Place
 
 
 class _Inert:
@@ -26,21 +27,26 @@ def require_torch() -> None:
         raise UserError(f"A .ckpt file needs PyTorch, which is not installed. {HOW_TO_INSTALL}")
 
 
-def read_checkpoint(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def read_checkpoint(path: Place) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """Returns the state dict and the hyperparameters."""
     require_torch()
-    with path.open("rb") as file:
-        if file.read(2) != b"PK":
+    with storage.on_disk(path) as file:
+        return _read(file, path)
+
+
+def _read(file: Path, path: Place) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    with file.open("rb") as opened:
+        if opened.read(2) != b"PK":
             raise UserError(f"{path} is not a PyTorch checkpoint.")
-    if not zipfile.is_zipfile(path):
+    if not zipfile.is_zipfile(file):
         raise UserError(f"{path} is cut short: its end is missing. Download or copy it again.")
 
     import torch
 
     try:
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
         with torch.serialization.safe_globals([(type("Inert", (_Inert,), {}), name) for name in names]):
-            stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            stored = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:  # torch raises many kinds, by where the file goes wrong
         raise UserError(f"{path} is damaged, or is not a PyTorch checkpoint ({type(error).__name__}).") from error
     tensors = stored.get("state_dict") if isinstance(stored, dict) else None
@@ -51,17 +57,11 @@ def read_checkpoint(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     return arrays, settings if isinstance(settings, dict) else {}
 
 
-def write_checkpoint(path: Path, arrays: dict[str, np.ndarray], rest: dict[str, Any]) -> None:
+def write_checkpoint(path: Place, arrays: dict[str, np.ndarray], rest: dict[str, Any]) -> None:
     """An array that has several names is stored once."""
     import torch
 
-    require_vacant(path)
+    storage.require_vacant(path)
     tensors = {id(array): torch.tensor(array) for array in arrays.values()}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        with draft.open("wb") as file:
-            torch.save({"state_dict": {name: tensors[id(array)] for name, array in arrays.items()}} | rest, file)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with storage.replacing(path) as draft, draft.open("wb") as file:
+        torch.save({"state_dict": {name: tensors[id(array)] for name, array in arrays.items()}} | rest, file)

@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,6 +18,7 @@ from ceg_jax.model.config import BartConfig, ModelConfig
 from ceg_jax.model.pretrained import Pretrained
 from ceg_jax.model.saved import ModelSpec
 from ceg_jax.pytorch.checkpoint_file import read_checkpoint, write_checkpoint
+from ceg_jax.storage import Place
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ _BIASES = ("bart_model.final_logits_bias", "bart_model.second_final_logits_bias"
 _CROSS_ATTENTION = re.compile(r"(decoder\.layers\.\d+\.)(encoder_attn)")
 
 
-def import_checkpoint(path: Path, pretrained: Pretrained, memory: str | None) -> tuple[ModelSpec, Params]:
+def import_checkpoint(path: Place, pretrained: Pretrained, memory: str | None) -> tuple[ModelSpec, Params]:
     tensors, settings = read_checkpoint(path)
     if not settings.get("one_crossattention", True):
         raise UserError(
@@ -63,7 +63,7 @@ def import_checkpoint(path: Path, pretrained: Pretrained, memory: str | None) ->
     return spec, from_torch(tensors, _PARTS, config, str(path))
 
 
-def export_checkpoint(spec: ModelSpec, params: Params, path: Path) -> None:
+def export_checkpoint(spec: ModelSpec, params: Params, path: Place) -> None:
     if spec.label_relations != PAPER_RELATIONS:
         log.warning("This model has relations of its own. The release knows only the paper's prompts.")
     kept = spec.relations or spec.label_relations
@@ -85,7 +85,7 @@ def _state_dict(params: Params, bart: BartConfig) -> dict[str, np.ndarray]:
     return tensors | dict.fromkeys(_BIASES, np.zeros((1, bart.vocab_size), np.float32))
 
 
-def _account_for(tensors: Mapping[str, np.ndarray], pretrained: Pretrained, path: Path) -> None:
+def _account_for(tensors: Mapping[str, np.ndarray], pretrained: Pretrained, path: Place) -> None:
     blank = jax.tree.map(lambda array: np.zeros(array.shape, np.int8), param_shapes(ModelConfig(pretrained.bart)))
     expected = _state_dict(blank, pretrained.bart)
     other_size = f"If it was trained from another BART than {pretrained.name}, name that with --pretrained."
@@ -108,7 +108,7 @@ def _account_for(tensors: Mapping[str, np.ndarray], pretrained: Pretrained, path
             raise UserError(f"{path}: {name} is not zero, and CEG has no logit bias.")
 
 
-def _memory(settings: Mapping[str, Any], path: Path) -> str:
+def _memory(settings: Mapping[str, Any], path: Place) -> str:
     stored = settings.get("inference_type")
     for memory, inference_type in INFERENCE_TYPES.items():
         if stored == inference_type:
@@ -119,7 +119,7 @@ def _memory(settings: Mapping[str, Any], path: Path) -> str:
     )
 
 
-def _relations(settings: Mapping[str, Any], path: Path) -> tuple[tuple[Relation, ...], tuple[Relation, ...]]:
+def _relations(settings: Mapping[str, Any], path: Place) -> tuple[tuple[Relation, ...], tuple[Relation, ...]]:
     """All the relations, and those that the model was trained on."""
     own = settings.get("ceg_jax", {}).get("relations")
     relations = tuple(Relation(**relation) for relation in own) if own else PAPER_RELATIONS

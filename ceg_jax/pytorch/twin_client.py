@@ -14,10 +14,10 @@ import safetensors.numpy
 
 from ceg_jax.data.records import Story
 from ceg_jax.errors import UserError
-from ceg_jax.files import write_json
 from ceg_jax.model.bart_names import from_torch, to_torch
 from ceg_jax.model.ceg import Params
 from ceg_jax.model.saved import ModelSpec
+from ceg_jax.storage import write_json
 
 _PARTS = {
     "embedding": "encoder.embed_tokens.weight",

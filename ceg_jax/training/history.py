@@ -3,15 +3,17 @@
 import json
 import logging
 import os
-from contextlib import suppress
-from pathlib import Path
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from tensorboardX import SummaryWriter
 
-from ceg_jax.files import replacing_file
+from ceg_jax import storage
+from ceg_jax.storage import Place
 
 log = logging.getLogger(__name__)
+
+LOG = "metrics.jsonl"
 
 Line = dict[str, Any]
 
@@ -19,33 +21,37 @@ Line = dict[str, Any]
 class History:
     """Opens at a step and forgets what an earlier attempt logged after it, so that each step appears once."""
 
-    def __init__(self, folder: Path, step: int) -> None:
-        path = folder / "metrics.jsonl"
-        lines = _read_up_to(path, step)
-        with replacing_file(path) as file:
+    def __init__(self, folder: Place, step: int) -> None:
+        lines = _read_up_to(folder / LOG, step)
+        self._stack = ExitStack()
+        self._mirror = self._stack.enter_context(storage.Mirror(folder))
+        path = self._mirror.local / LOG
+        with storage.replacing_file(path) as file:
             file.writelines(json.dumps(line) + "\n" for line in lines)
         self.earlier_dev_lines = [line for line in lines if "loss" not in line]
-        self._file = path.open("a", encoding="utf-8", buffering=1)
-        self._curves = SummaryWriter(str(folder), purge_step=step + 1)
+        self.first_loss: float | None = next((line["loss"] for line in lines if "loss" in line), None)
+        self._file = self._stack.enter_context(path.open("a", encoding="utf-8", buffering=1))
+        self._curves = self._stack.enter_context(SummaryWriter(str(path.parent), purge_step=step + 1))
 
     def add(self, line: Line) -> None:
         self._file.write(json.dumps(line) + "\n")
         for key, value in line.items():
             if key != "step" and value is not None:
                 self._curves.add_scalar(key, value, line["step"])
+        self._mirror.push_if_due()
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())
         self._curves.flush()
+        self._mirror.push()
 
     def close(self) -> None:
-        self._curves.close()
-        self._file.close()
+        self._stack.close()
 
 
-def _read_up_to(path: Path, step: int) -> list[Line]:
+def _read_up_to(path: Place, step: int) -> list[Line]:
     lines = []
-    for text in path.read_bytes().split(b"\n") if step and path.exists() else ():
+    for text in storage.read_bytes(path).split(b"\n") if step and storage.exists(path) else ():
         with suppress(ValueError):  # a kill can cut the last line short, and a lost machine can garble it
             lines.append(json.loads(text))
     lines = [line for line in lines if line["step"] <= step]

@@ -1,26 +1,24 @@
 """The training loop: steps, logs, dev passes and checkpoints. It continues from wherever it stopped."""
 
 import logging
-import math
-import shutil
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ceg_jax import runtime, sharding
+from ceg_jax import runtime, sharding, storage
 from ceg_jax.data.batches import Batch, Batches
-from ceg_jax.errors import UserError
 from ceg_jax.interrupts import Stopped, stop_requested
 from ceg_jax.model.ceg import Params
 from ceg_jax.progress import progress
+from ceg_jax.storage import Place
 from ceg_jax.training.best import CRITERION, BestWeights, best_step
 from ceg_jax.training.checkpoints import Checkpoints
+from ceg_jax.training.divergence import Watch
 from ceg_jax.training.history import History, Line
 from ceg_jax.training.parts import placed_batches
 from ceg_jax.training.state import Recipe, TrainState, abstract_state, initial_state
@@ -33,7 +31,7 @@ SECONDS_BETWEEN_CHECKPOINTS = 15 * 60  # at most, whatever `checkpoint_every` sa
 
 @dataclass(frozen=True)
 class Job:
-    folder: Path
+    folder: Place
     loss: LossFunction
     param_shapes: Params
     initial_params: Callable[[], Params]
@@ -73,10 +71,10 @@ def train(job: Job) -> Params:
         return _Training(job, stack).run()
 
 
-def tidy(folder: Path) -> None:
+def tidy(folder: Place) -> None:
     """Once the model is saved, only the last checkpoint is worth its disk."""
     Checkpoints(folder / "checkpoints").prune(kept=1)
-    shutil.rmtree(folder / "best", ignore_errors=True)
+    storage.remove(folder / "best")
 
 
 def _runs_ahead() -> bool:
@@ -99,6 +97,7 @@ class _Training:
             stack.callback(self.history.close)
         earlier = self.history and self.best.candidates(self.history.earlier_dev_lines)
         self.dev_lines: list[Line] = sharding.gather(earlier)[0]
+        self.watch = Watch(job.folder.name, sharding.gather(self.history and self.history.first_loss)[0])
         self.advance = stack.enter_context(progress(job.folder.name, job.batches.steps, "steps", self.saved_step))
         self.profiler = stack.enter_context(ExitStack())
         self.clock = self.saved_at = time.perf_counter()
@@ -114,7 +113,8 @@ class _Training:
         self.clock = time.perf_counter()
         for step in steps:
             if job.profile_steps and step == job.profile_steps[0]:
-                self.profiler.enter_context(jax.profiler.trace(job.folder))
+                traces = self.profiler.enter_context(storage.Mirror(job.folder))
+                self.profiler.enter_context(jax.profiler.trace(traces.local))
             asked_at = time.perf_counter()
             batch, ideal_seconds = next(batches)
             input_wait = time.perf_counter() - asked_at
@@ -128,10 +128,15 @@ class _Training:
                 self._pause(step)
 
         best = best_step(self.dev_lines)
-        if best is None:
-            return sharding.to_host(self.state.params)
-        log.info("The best dev BLEU-1 was at step %d.", best)
+        last = jax.tree.map(np.array, sharding.to_host(self.state.params)) if best is None else {}
+        # A loss shows the update before it, so the last update takes one more step, whose state is thrown away.
+        [(batch, _)] = placed_batches(job.batches, range(job.batches.steps, steps.stop), job.mesh, job.device_seconds)
+        outcome = update(self.state, batch, self._requests())[1]
         del self.state
+        self.watch.check_end(job.batches.steps, float(outcome.loss))
+        if best is None:
+            return last
+        log.info("The best dev BLEU-1 was at step %d.", best)
         return self.best.load(best)
 
     def _requests(self) -> jax.Array:
@@ -140,12 +145,8 @@ class _Training:
 
     def _record(self, launched: _Launched) -> None:
         outcome, stories = jax.device_get(launched.outcome), self.job.batches.stories(launched.step)
-        if not (math.isfinite(outcome.loss) and math.isfinite(outcome.gradient_norm)):
-            raise UserError(
-                f"The {self.job.folder.name} loss or its gradient is not finite at step {launched.step}, on: "
-                f"{'; '.join(self.job.origin(story) for story in stories)}. No checkpoint holds that step. "
-                "Look at these stories, or lower the learning rate."
-            )
+        origins = map(self.job.origin, stories)
+        self.watch.check_step(launched.step, float(outcome.loss), float(outcome.gradient_norm), origins)
         seconds = time.perf_counter() - self.clock
         self.clock += seconds
         # One host can act on its own signal at once; several must wait until a step has told them all.
@@ -197,8 +198,7 @@ class _Training:
     def _save(self, step: int) -> None:
         if step == self.saved_step:
             return
-        if self.history:
-            self.history.sync()
+        sharding.on_lead(lambda: self.history.sync() if self.history else None)
         self.checkpoints.save(step, self.state)
         runtime.release_freed_memory()
         self.saved_step, self.saved_at, self.asked_to_save = step, time.perf_counter(), False
@@ -219,6 +219,7 @@ class _Training:
                 self.best.save(step, params)
             assert self.history
             self.history.add(line)
+            self.history.sync()
             self.best.prune(self.dev_lines, self.checkpoints.steps())
 
         sharding.on_lead(write)

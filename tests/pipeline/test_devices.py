@@ -1,6 +1,7 @@
 """One run, on many shapes of hardware. It starts from the trained models, so that its text is not near a tie."""
 
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -69,4 +70,14 @@ def test_two_hosts_stop_together_on_one_signal_and_continue_on_another_mesh(comm
     assert [path.name for path in (tmp_path / "joint" / "checkpoints").iterdir()] == ["2"]
     lead, other = on_two_hosts(command(tmp_path, {"mesh.fsdp": 2}))
     assert "hosts 2" in lead and "BLEU-1" in lead and "BLEU-1" not in other
+    assert_same_run(tmp_path, alone, trained)
+
+
+@pytest.mark.long
+def test_two_hosts_fall_back_together_when_one_cannot_read_a_checkpoint(ceg, command, alone, trained, tmp_path):
+    arguments = command(tmp_path, {"joint.checkpoint_every": 2})
+    with mock.patch("ceg_jax.pipeline.fitting.save_model", side_effect=OSError):
+        assert ceg(*arguments)[0] == 2
+    lead, _ = on_two_hosts(arguments, ("EIO", "orbax.checkpoint.StandardCheckpointHandler.restore", 1))
+    assert "Input/output error, on host 1" in lead and "Continuing the joint model from step 2" in lead
     assert_same_run(tmp_path, alone, trained)

@@ -4,6 +4,7 @@ import shutil
 import jax
 import pytest
 
+from ceg_jax import UserError, load_model
 from ceg_jax.model.saved import write_weights
 from ceg_jax.pipeline.config import SHIPPED, load_settings, parse_overrides
 from ceg_jax.pipeline.plan import make_plan
@@ -65,10 +66,46 @@ def test_a_teacher_may_move_but_not_change_and_the_joint_keys_stay_free(ceg, wor
 
 
 def test_two_runs_cannot_write_one_folder(ceg, world, tmp_path):
-    lock = RunFolder(tmp_path).lock()
-    status, _, log = ceg(*world.train(tmp_path))
-    lock.release()
+    with RunFolder(tmp_path).lock():
+        status, _, log = ceg(*world.train(tmp_path))
     assert status == 2 and "Another run is writing" in log
+
+
+@pytest.mark.parametrize("kept", [0, 0.5, 0.6], ids=["empty", "half", "within a line"])
+def test_labels_that_were_cut_short_are_finished_again(ceg, world, trained, tmp_path, kept):
+    run = shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("joint", "test"))
+    shutil.rmtree(run / "model")
+    whole = (run / "labelled" / "train.txt").read_bytes()
+    size = len(b"".join(whole.splitlines(keepends=True)[:2])) if kept == 0.5 else int(kept * len(whole))
+    (run / "labelled" / "train.txt").write_bytes(whole[:size])
+    status, _, log = ceg(*world.train(run), "--stop_after=labels")
+    assert status == 0 and f"train.txt was cut short at {2 if kept else 0} of 4 stories" in log
+    assert (run / "labelled" / "train.txt").read_bytes() == whole
+
+
+def test_labels_that_lack_a_story_in_the_middle_are_refused_and_left_as_they_are(ceg, world, trained, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("test"))
+    first, _, *rest = tiny.read_lines(run / "labelled" / "train.txt")
+    edited = tiny.write_lines(run / "labelled" / "train.txt", [first, *rest])
+    status, _, log = ceg(*world.train(run))
+    assert status == 2 and "train.txt, row 2" in log and len(tiny.read_lines(edited)) == 3
+
+
+def test_a_diverged_run_exits_2_and_saves_no_model(ceg, world, tmp_path):
+    status, _, log = ceg(*world.train_joint(tmp_path, {"joint.learning_rate": 4e5}))
+    assert status == 2 and "joint.learning_rate" in log.splitlines()[-1]
+    assert not (tmp_path / "model").exists() and not (tmp_path / "test").exists()
+
+
+def test_weights_that_are_not_finite_are_neither_saved_nor_loaded(trained, tmp_path):
+    model = load_model(shutil.copytree(trained / "model", tmp_path / "old"))
+    model.params["embedding"] = model.params["embedding"] * float("nan")
+    with pytest.raises(UserError, match="weights embedding are not finite"):
+        model.save(tmp_path / "new")
+    assert not (tmp_path / "new").exists()
+    write_weights(tmp_path / "old" / "weights.safetensors", model.params)
+    with pytest.raises(UserError, match="weights embedding are not finite"):
+        load_model(tmp_path / "old")
 
 
 def test_a_run_stops_after_the_stage_that_it_is_told_to(ceg, world, tmp_path):
@@ -115,6 +152,8 @@ def test_running_out_of_memory_names_the_keys_to_change(ceg, world, tmp_path, mo
         ({"model.memory": "state"}, None, "model.memory is 'state'; it must be one of states, text, none"),
         ({"joint.batch_size": "four"}, None, "joint.batch_size is 'four'; it must be a whole number"),
         ({"joint.batch_size": 0}, None, "it must be at least 1"),
+        ({"joint.learning_rate": 0}, None, "joint.learning_rate is 0; it must be at least 1e-12"),
+        ({"teacher.learning_rate": 1e-50}, None, "teacher.learning_rate is 1e-50; it must be at least"),
         ({"model.relation_types": "mood"}, None, "Unknown relation type 'mood'"),
         ({"mesh.fsdp": 3}, None, "does not divide"),
         ({"data.knowledge": ""}, None, "would label it with junk"),

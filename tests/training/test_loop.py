@@ -3,6 +3,7 @@
 import dataclasses
 import errno
 import shutil
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -99,7 +100,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(job, tmp_path):
     finalize = ocp.StandardCheckpointHandler.finalize
 
     def full_at_step_six(handler, directory):
-        if directory.name.startswith("6"):
+        if "6" in directory.name:
             raise OSError(errno.ENOSPC, "No space left on device")
         finalize(handler, directory)
 
@@ -112,13 +113,67 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(job, tmp_path):
     np.testing.assert_array_equal(loop.train(job)["weight"], unbroken["weight"])
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_run_with_no_readable_checkpoint_stops_and_keeps_its_log(job):
     loop.train(job)
     for file in (job.folder / "checkpoints").glob("**/d/*"):
         file.write_bytes(b"")
-    with pytest.raises(UserError, match=r"No checkpoint in .* could be read"):
+    for _ in range(2):
+        with pytest.raises(UserError, match=r"No checkpoint in .* could be read \(step 8: .+; step 6: .+"):
+            loop.train(job)
+    assert checkpoints(job) == ["6", "8"] and len(read_lines(job.folder / "metrics.jsonl")) == 8
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (OSError(errno.EIO, "Input/output error"), "Input/output error"),
+        (ValueError("RESOURCE_EXHAUSTED: no buffer [source locations='a.cc:1']"), r"no buffer\)"),
+        (MemoryError(), "ran out of memory"),
+    ],
+)
+def test_a_passing_error_is_named_and_costs_no_checkpoint(job, error, cause):
+    expected = loop.train(job)
+    failing = mock.patch.object(ocp.StandardCheckpointHandler, "restore", side_effect=error)
+    with failing, pytest.raises(UserError, match=cause):
         loop.train(job)
-    assert checkpoints(job) == ["damaged-6", "damaged-8"] and len(read_lines(job.folder / "metrics.jsonl")) == 8
+    assert checkpoints(job) == ["6", "8"]
+    continued = loop.train(dataclasses.replace(job, initial_params=None))
+    np.testing.assert_array_equal(continued["weight"], expected["weight"])
+
+
+@pytest.mark.parametrize("name", ["[v2] bart", "a*b?"])
+def test_a_folder_whose_name_looks_like_a_pattern_holds_readable_checkpoints(job, name):
+    job = dataclasses.replace(job, folder=job.folder / name / "joint")
+    expected = loop.train(job)
+    continued = loop.train(dataclasses.replace(job, initial_params=None))
+    np.testing.assert_array_equal(continued["weight"], expected["weight"])
+    assert checkpoints(job) == ["6", "8"]
+
+
+def test_no_older_checkpoint_is_deleted_for_one_that_cannot_be_read_back(job, monkeypatch):
+    finalize = ocp.StandardCheckpointHandler.finalize
+    monkeypatch.setattr(
+        ocp.StandardCheckpointHandler,
+        "finalize",
+        lambda handler, directory: None if "6" in directory.name else finalize(handler, directory),
+    )
+    with pytest.raises(UserError, match="6 could not be written"):
+        loop.train(job)
+    assert checkpoints(job) == ["2", "4"]
+
+
+def test_a_huge_finite_loss_stops_the_run_at_once(job):
+    with pytest.raises(UserError, match=r"diverged: its loss began at 2.33e\+03 and is 1.6e\+14 at step 2"):
+        loop.train(dataclasses.replace(job, recipe=Recipe(4e5, 8)))
+
+
+@pytest.mark.parametrize(("rate", "message"), [(5, "after the last step, 1"), (1e39, "not finite after step 1")])
+def test_the_last_update_is_checked_and_so_it_is_when_the_run_is_started_again(job, rate, message):
+    batches = Batches(job.batches.packer, batch_size=1, epochs=1, seed=0, max_steps=1)
+    for _ in range(2):
+        with pytest.raises(UserError, match=message), np.errstate(over="ignore"):
+            loop.train(dataclasses.replace(job, batches=batches, recipe=Recipe(rate, 1)))
 
 
 def test_a_garbled_end_of_the_log_is_dropped(job):

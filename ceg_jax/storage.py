@@ -1,0 +1,385 @@
+"""Files on a disk or in a bucket, written so that a kill or a full disk never leaves half of one.
+
+A bucket cannot rename, append or lock, so whatever changes a place goes through this module. So does any look that
+decides whether work is done again: the clients' own `glob`, `unlink` and `is_dir` read brackets in a name as a pattern,
+or an outage as absence.
+"""
+
+import json
+import logging
+import os
+import re
+import shutil
+import tempfile
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self, TextIO
+
+import filelock
+from upath import UPath
+
+from ceg_jax.errors import UserError
+
+log = logging.getLogger(__name__)
+
+Place = Path | UPath  # the second is always in a bucket
+
+DRAFT = ".draft-"  # starts the name of what is still being written
+UNFINISHED = ".unfinished"  # lists a bucket folder's files while they are being written or removed
+LOCK = ".lock"
+SECONDS_BETWEEN_UPLOADS = 60
+
+_CLIENT_PACKAGES = ("aiobotocore", "aiohttp", "botocore", "gcsfs", "google", "s3fs")
+_claims: dict[UPath, bytes] = {}  # the bucket folders that this process has locked, and its token in each
+
+
+class TakenOver(UserError):
+    """A later launch has locked the bucket folder that this one was writing."""
+
+
+def locate(name: str | os.PathLike[str] | UPath) -> Place:
+    """The place that a user named. A bucket is tried at once, so that a wrong key or address shows before any work."""
+    text = os.fspath(name) if isinstance(name, os.PathLike) else str(name)
+    if not re.match(r"(gs|s3):|[a-z][\w+.-]+://", text, re.IGNORECASE):
+        return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises on ~nobody)
+    scheme, _, rest = text.partition("://")
+    if scheme.lower() not in ("gs", "s3") or not re.match(r"\w", rest):
+        raise UserError(f"{text} is not a local path, gs://BUCKET/PATH or s3://BUCKET/PATH. Give a URL as a string.")
+    # Other hosts and launches write here too, so no listing may be remembered.
+    place = UPath(f"{scheme.lower()}://{re.sub('/+', '/', rest).rstrip('/')}", use_listings_cache=False)
+    try:
+        exists(place)
+    except ImportError as error:
+        raise UserError(f'{text} is in a bucket. Install its client with: pip install ".[buckets]"') from error
+    return place
+
+
+@contextmanager
+def reaching(place: Place | str) -> Iterator[None]:
+    """Reports a bucket client's failure, which has many types and names no place, as the user's to put right."""
+    try:
+        yield
+    except Exception as error:
+        from_client = type(error).__module__.partition(".")[0] in _CLIENT_PACKAGES
+        if not (from_client or (isinstance(place, UPath) and isinstance(error, OSError))):
+            raise
+        cause = "no such file or bucket" if isinstance(error, FileNotFoundError) else str(error).strip().rstrip(".")
+        raise UserError(f"{place}: {cause or type(error).__name__}.") from error
+
+
+# Looking and reading
+
+
+def exists(place: Place) -> bool:
+    with reaching(place):
+        return place.exists()
+
+
+def names(folder: Place) -> list[str]:
+    """What lies directly in a folder, which may be missing."""
+    if isinstance(folder, UPath):
+        with reaching(folder), suppress(FileNotFoundError):
+            return sorted(filter(None, (_below(folder, key) for key in folder.fs.ls(folder.path, detail=False))))
+        return []
+    return sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
+
+
+def is_whole(folder: Place) -> bool:
+    """Whether `new_folder` has finished it."""
+    if isinstance(folder, UPath):
+        files = _files(folder)
+        return bool(files) and UNFINISHED not in files
+    return folder.exists() and not (folder / UNFINISHED).exists()  # it may be a copy of a bucket's
+
+
+def read_bytes(file: Place) -> bytes:
+    with reaching(file):
+        return file.read_bytes()
+
+
+def read_json(file: Place) -> Any:
+    try:
+        return json.loads(read_bytes(file).decode("utf-8-sig"))
+    except ValueError as error:
+        raise UserError(f"{file} is not valid JSON: {error}.") from error
+
+
+def read_versioned_json(file: Place, newest: int) -> dict[str, Any]:
+    """Reads the file that describes a saved model or a run, refusing a format from a later release."""
+    stored = read_json(file)
+    version = stored.get("format_version") if isinstance(stored, dict) else None
+    if not isinstance(version, int):
+        raise UserError(f"{file} has no format_version, so ceg-jax did not write it.")
+    if version > newest:
+        raise UserError(f"{file} has format version {version}, and this release reads up to {newest}. Upgrade ceg-jax.")
+    return stored
+
+
+@contextmanager
+def on_disk(place: Place) -> Iterator[Path]:
+    """Yields a file or folder for a library that reads only local ones."""
+    if not isinstance(place, UPath):
+        yield place
+        return
+    with _scratch() as scratch:
+        for name in _files(place) or [""]:
+            _download(_join(place, name), scratch / place.name / name)
+        yield scratch / place.name
+
+
+# Writing
+
+
+@contextmanager
+def replacing(file: Place) -> Iterator[Path]:
+    """Yields a local path to write, which takes the place of `file` once it is complete."""
+    with _draft_of(file) as draft:
+        yield draft
+        publish(draft, file)
+
+
+@contextmanager
+def replacing_file(file: Place, encoding: str = "utf-8") -> Iterator[TextIO]:
+    with replacing(file) as draft, draft.open("w", encoding=encoding, newline="") as text:
+        yield text
+
+
+def write_bytes(file: Place, content: bytes) -> None:
+    with replacing(file) as draft:
+        draft.write_bytes(content)
+
+
+def write_json(file: Place, value: Any) -> None:
+    write_bytes(file, json_bytes(value))
+
+
+def json_bytes(value: Any) -> bytes:
+    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+def publish(draft: Path, file: Place) -> None:
+    """Puts a finished local file in its place, in one step."""
+    if isinstance(file, UPath):
+        with _changing(file):
+            file.fs.put_file(str(draft), file.path)
+            if file.fs.size(file.path) != draft.stat().st_size:
+                file.fs.rm_file(file.path)
+                raise UserError(f"{file}: the bucket did not store all of it.")
+        draft.unlink()
+    else:
+        _flush(draft)
+        draft.replace(file)
+
+
+@contextmanager
+def new_folder(folder: Place) -> Iterator[Path]:
+    """Yields a local folder to fill, which is whole at `folder` once it is complete. Never overwrites."""
+    require_vacant(folder)
+    folder = folder.resolve()
+    with _draft_of(folder) as draft:
+        draft.mkdir()
+        yield draft
+        files = [path for path in draft.rglob("*") if path.is_file()]
+        if isinstance(folder, UPath):
+            require_vacant(folder)
+            remove(folder)  # what a killed attempt left
+            with _marked_unfinished(folder, [path.relative_to(draft).as_posix() for path in files]):
+                for path in files:
+                    publish(path, folder / path.relative_to(draft).as_posix())
+        else:
+            for path in files:
+                _flush(path)
+            draft.replace(folder)
+
+
+def require_vacant(place: Place) -> None:
+    if isinstance(place, UPath):
+        files = set(_files(place))
+        taken = bool(files - {UNFINISHED, *read_json(place / UNFINISHED)} if UNFINISHED in files else files)
+    else:
+        taken = place.exists() and (not place.is_dir() or any(place.iterdir()))
+    if taken:
+        raise UserError(f"{place} already exists. Choose another output, or remove it first.")
+
+
+def rename(place: Place, name: str) -> None:
+    """Gives a file or folder another name in its own folder, replacing what had that name."""
+    target = place.with_name(name)
+    remove(target)
+    if isinstance(place, UPath) and isinstance(target, UPath):
+        for file in _files(place):
+            with _changing(target):
+                place.fs.cp_file(_join(place, file).path, _join(target, file).path)
+        remove(place)
+    else:
+        place.rename(str(target))
+
+
+def remove(place: Place) -> None:
+    """Removes a file or a folder, which may be missing."""
+    if not isinstance(place, UPath):
+        if place.is_dir() and not place.is_symlink():
+            shutil.rmtree(place, ignore_errors=True)
+        else:
+            place.unlink(missing_ok=True)
+    elif (files := _files(place)) == [""]:
+        _delete(place)
+    elif files:
+        with _marked_unfinished(place, files):
+            for name in set(files) - {UNFINISHED}:
+                _delete(place / name)
+
+
+class Mirror:
+    """A local folder for files that grow. It is `folder` itself, or scratch space that `push` copies to the bucket."""
+
+    def __init__(self, folder: Place, continued: Iterable[str] = ()) -> None:
+        """`continued` names the files that an earlier launch may have begun."""
+        self._folder, self._stack = folder, ExitStack()
+        self._pushed: dict[Path, tuple[int, int]] = {}
+        self._due = time.monotonic() + SECONDS_BETWEEN_UPLOADS
+        if isinstance(folder, UPath):
+            self.local = self._stack.enter_context(_scratch())
+            for name in continued:
+                if exists(folder / name):
+                    _download(folder / name, self.local / name)
+        else:
+            self.local = folder
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def push(self) -> None:
+        if not isinstance(self._folder, UPath):
+            return
+        start = time.monotonic()
+        for path in filter(Path.is_file, self.local.rglob("*")):
+            version = (path.stat().st_size, path.stat().st_mtime_ns)
+            if self._pushed.get(path) != version:
+                _put(self._folder / path.relative_to(self.local).as_posix(), path.read_bytes())
+                self._pushed[path] = version
+        # A file goes up whole each time, so a large one goes less often: uploads take at most 5% of the time.
+        self._due = time.monotonic() + max(SECONDS_BETWEEN_UPLOADS, 20 * (time.monotonic() - start))
+
+    def push_if_due(self) -> None:
+        """An outage here does not end the work, since a later push makes up for it."""
+        if time.monotonic() < self._due:
+            return
+        try:
+            self.push()
+        except TakenOver:
+            raise
+        except UserError as error:
+            log.warning("%s It will be tried again.", error)
+            self._due = time.monotonic() + SECONDS_BETWEEN_UPLOADS
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._stack:
+            self.push()
+
+
+@contextmanager
+def lock(folder: Place, refusal: str) -> Iterator[None]:
+    """Makes this process the folder's one writer. A dead process never keeps the next one out.
+
+    On a disk the lock is the kernel's, and a second writer is refused. A bucket cannot tell whether the first is alive,
+    so there the second takes over, and the first stops before its next write.
+    """
+    if isinstance(folder, UPath):
+        token = uuid.uuid4().hex.encode()
+        _put(folder / LOCK, token)
+        _claims[folder] = token
+        try:
+            yield
+        finally:
+            with suppress(UserError):  # taken over or out of reach; a lock left behind holds nobody up
+                _delete(folder / LOCK)
+            del _claims[folder]
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(folder / LOCK).acquire(timeout=0)
+    except filelock.Timeout:
+        raise UserError(refusal) from None
+    with held:
+        yield
+
+
+@contextmanager
+def _draft_of(place: Place) -> Iterator[Path]:
+    if isinstance(place, UPath):
+        with _scratch() as scratch:
+            yield scratch / f"{DRAFT}{place.name}"
+        return
+    draft = place.parent / f"{DRAFT}{place.name}"
+    place.parent.mkdir(parents=True, exist_ok=True)
+    remove(draft)
+    try:
+        yield draft
+    finally:
+        remove(draft)
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="ceg-") as folder:
+        yield Path(folder)
+
+
+def _flush(file: Path) -> None:
+    with file.open("r+b") as opened:
+        os.fsync(opened.fileno())
+
+
+# A bucket's objects, one at a time
+
+
+def _files(place: UPath) -> list[str]:
+    """The names of all the objects under a folder. An object's own place gives one empty name."""
+    with reaching(place), suppress(FileNotFoundError):
+        return [_below(place, key) for key in place.fs.find(place.path) if not key.endswith("/")]
+    return []
+
+
+def _below(folder: UPath, key: str) -> str:
+    return key.strip("/").removeprefix(folder.path.strip("/")).strip("/")
+
+
+def _join(place: UPath, name: str) -> UPath:
+    return place / name if name else place
+
+
+def _download(file: UPath, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with reaching(file):
+        file.fs.get_file(file.path, str(path))
+
+
+def _put(file: UPath, content: bytes) -> None:
+    with _changing(file):
+        file.fs.pipe_file(file.path, content)
+
+
+def _delete(file: UPath) -> None:
+    with _changing(file), suppress(FileNotFoundError):
+        file.fs.rm_file(file.path)
+
+
+@contextmanager
+def _marked_unfinished(folder: UPath, files: list[str]) -> Iterator[None]:
+    _put(folder / UNFINISHED, json_bytes(files))
+    yield
+    _delete(folder / UNFINISHED)
+
+
+@contextmanager
+def _changing(file: UPath) -> Iterator[None]:
+    with reaching(file):
+        for folder in _claims.keys() & file.parents:
+            if not (folder / LOCK).exists() or (folder / LOCK).read_bytes() != _claims[folder]:
+                raise TakenOver(f"A later launch has taken over {folder}, so this one stops.")
+        yield

@@ -1,0 +1,65 @@
+"""The commands and the Python API on gs:// names, which lead to a bucket in memory."""
+
+import numpy as np
+import pytest
+
+from ceg_jax import UserError, load_model, storage
+from tests import tiny
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_written_here(tmp_path, monkeypatch):
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    yield
+    assert not list(here.iterdir())
+
+
+def test_a_model_is_saved_to_a_bucket_and_loads_from_it(trained, bucket):
+    load_model(trained / "model").save("gs://b/model")
+    assert bucket.objects["b/model/weights.safetensors"] == (trained / "model" / "weights.safetensors").read_bytes()
+    np.testing.assert_array_equal(*(load_model(at).params["embedding"] for at in ("gs://b/model/", trained / "model")))
+    with pytest.raises(UserError, match="gs://b/model already exists"):
+        load_model("gs://b/model").save("gs://b/model")
+    with pytest.raises(UserError, match="gs://b/other: no such folder"):
+        load_model("gs://b/other")
+
+
+def test_a_run_whose_upload_failed_continues_from_the_bucket_bit_for_bit(ceg, world, bucket, tmp_path):
+    run, changes = storage.locate("gs://b/[v2] bart"), {"joint.evals_per_epoch": 1}
+    for failing, continued in (("checkpoints/6/manifest", ""), ("model/model.json", "from step 4")):
+
+        def outage(verb, key, failing=failing):
+            if verb == "put" and failing in key:
+                raise ConnectionResetError("the line dropped")
+
+        bucket.fault = outage
+        status, _, log = ceg(*world.train_joint(run, changes))
+        assert status == 2 and "the line dropped" in log and continued in log
+    bucket.fault = None
+    with pytest.raises(UserError, match="is incomplete"):
+        load_model(f"{run}/model")
+    assert ceg(*world.train_joint(run, changes))[0] == ceg(*world.train_joint(tmp_path / "run", changes))[0] == 0
+    for name in ("model/weights.safetensors", "test/predictions.jsonl"):
+        assert (run / name).read_bytes() == (tmp_path / "run" / name).read_bytes()
+    ours, theirs = (
+        [(line["step"], line.get("loss")) for line in tiny.read_lines(folder / "joint" / "metrics.jsonl")]
+        for folder in (run, tmp_path / "run")
+    )
+    assert ours == theirs and storage.names(run / "joint" / "checkpoints") == ["6"]
+    assert any("tfevents" in name for name in storage.names(run / "joint"))
+
+
+def test_a_launch_with_other_settings_does_not_displace_the_running_one(ceg, world, trained, bucket):
+    bucket.upload(trained, "b/run")
+    del bucket.objects["b/run/test/metrics.json"]
+    bucket.objects["b/run/.lock"] = b"the running one's"
+    before = dict(bucket.objects)
+    status, _, log = ceg(*world.train("gs://b/run", {"seed": 1}))
+    assert status == 2 and "holds another run" in log and bucket.objects == before
+
+
+def test_a_teacher_is_exported_from_a_bucket_to_a_bucket(ceg, trained, bucket):
+    bucket.upload(trained / "teacher" / "model", "b/teacher")
+    assert ceg("export", "--model=gs://b/teacher", "--output=gs://b/bart")[0] == 0
+    assert {"b/bart/config.json", "b/bart/model.safetensors", "b/bart/tokenizer.json"} < bucket.objects.keys()

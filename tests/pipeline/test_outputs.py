@@ -1,0 +1,89 @@
+"""An evaluation's folder, on a disk and in a bucket: nothing in it is lost, and a stopped one continues."""
+
+import json
+import signal
+
+import pytest
+
+from ceg_jax import storage
+from ceg_jax.pipeline import outputs, testing
+from tests import tiny
+
+ALSO = "samples_4-temperature_3.0"
+
+
+@pytest.fixture(params=["disk", "bucket"])
+def output(request, tmp_path):
+    return storage.locate(tmp_path / "scores" if request.param == "disk" else "gs://b/scores")
+
+
+@pytest.fixture
+def evaluate(world, trained):
+    return ["evaluate", f"--model={trained / 'model'}", f"--data={world.root / 'stories'}", "--max_new_tokens=12"]
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """The predictions that are written. SIGTERM comes with the first of them."""
+    predictions, line = [], testing.prediction_line
+
+    def signalling(prediction):
+        if not predictions:
+            assert callable(signal.getsignal(signal.SIGTERM)), "SIGTERM would end the process"
+            signal.raise_signal(signal.SIGTERM)
+        predictions.append(prediction)
+        return line(prediction)
+
+    monkeypatch.setattr(testing, "prediction_line", signalling)
+    return predictions
+
+
+def results(folder):
+    return {name: (folder / name).read_text() for name in ("metrics.json", "predictions.jsonl")}
+
+
+def test_the_same_command_runs_again_and_other_results_are_kept_aside(ceg, evaluate, output):
+    for _ in range(2):
+        status, _, log = ceg(*evaluate, f"--output={output}")
+        assert status == 0 and "other results" not in log
+    first = results(output)
+    status, _, log = ceg(*evaluate, f"--output={output}", "--max_new_tokens=12", "--split=dev")
+    assert status == 0 and f"They are kept in {output / 'replaced-1'}" in log
+    assert results(output / "replaced-1") == first
+    assert json.loads(results(output)["metrics.json"])["settings"]["split"] == "dev"
+
+
+def test_scoring_a_file_keeps_each_earlier_result_aside(ceg, output, tmp_path):
+    for ending in ("One.", "Two.", "Three."):
+        (tmp_path / "endings.txt").write_text(f"{ending}\n")
+        flags = [f"--predictions={tmp_path / 'endings.txt'}", "--data=sample", "--limit=1", f"--output={output}"]
+        assert ceg("evaluate", *flags)[0] == 0
+    folders = (output / "replaced-1", output / "replaced-2", output)
+    endings = [tiny.read_lines(folder / "predictions.jsonl")[0]["ending"] for folder in folders]
+    assert endings == ["One.", "Two.", "Three."]
+
+
+def test_two_evaluations_cannot_write_one_folder(ceg, evaluate, tmp_path):
+    with outputs.lock(tmp_path):
+        status, _, log = ceg(*evaluate, f"--output={tmp_path}")
+    assert status == 2 and "Another command is writing" in log and not (tmp_path / "metrics.json").exists()
+
+
+def test_an_evaluation_continues_after_sigterm_in_each_of_its_ways(ceg, evaluate, output, written, tmp_path):
+    command = [*evaluate, "--batch_size=2", "--also=samples=4,temperature=3"]
+    status, table, log = ceg(*command, f"--output={output}")
+    assert (status, table, len(written)) == (0, "", 2 * 2) and "Run the same command again" in log
+    assert not storage.exists(output / "metrics.json")
+    assert ceg(*command, f"--output={output}")[0] == 0 and len(written) == 4 * 2
+    assert ceg(*command, f"--output={tmp_path / 'unbroken'}")[0] == 0
+    assert results(output) == results(tmp_path / "unbroken")
+    assert results(output / ALSO) == results(tmp_path / "unbroken" / ALSO)
+    assert set(storage.names(output)) - {".lock"} == {"metrics.json", "predictions.jsonl", ALSO}
+
+
+def test_only_the_same_evaluation_continues_and_it_finds_its_own_folder(ceg, evaluate, written, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command = [*evaluate, "--batch_size=2"]
+    assert "saved in runs/evaluation-1" in ceg(*command)[2] and len(written) == 2
+    assert ceg(*command, "--seed=1", "--output=runs/evaluation-1")[0] == 0 and len(written) == 2 + 4
+    assert "are in runs/evaluation-1" in ceg(*command)[2] and len(written) == 2 + 4 + 2

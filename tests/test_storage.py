@@ -1,0 +1,147 @@
+"""The same promises on a disk and in a bucket."""
+
+import itertools
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from ceg_jax import UserError, storage
+
+
+@pytest.fixture(params=["disk", "bucket"])
+def root(request, tmp_path):
+    return storage.locate(f"{tmp_path if request.param == 'disk' else 'gs://b'}/[v2] bart")
+
+
+class Killed(BaseException):
+    pass
+
+
+def fill(folder, **files):
+    with storage.new_folder(folder) as draft:
+        for name, text in files.items():
+            (draft / name).write_text(text)
+
+
+def contents(folder):
+    return {name: (folder / name).read_text() for name in storage.names(folder)}
+
+
+def killed_at_change(number):
+    changes = itertools.count()
+
+    def fault(verb, _):
+        if verb in ("put", "delete") and next(changes) >= number:
+            raise Killed
+
+    return fault
+
+
+def test_a_write_that_fails_leaves_the_old_file_and_no_draft(root):
+    storage.write_bytes(root / "a", b"old")
+    with pytest.raises(Killed), storage.replacing_file(root / "a") as file:
+        file.write("new")
+        raise Killed
+    assert contents(root) == {"a": "old"}
+
+
+def test_a_folder_is_never_overwritten(root):
+    fill(root / "model", a="1")
+    for taken in (root / "model", root / "model" / "a"):
+        with pytest.raises(UserError, match="already exists"):
+            fill(taken, b="2")
+    assert contents(root / "model") == {"a": "1"}
+
+
+def test_renaming_and_removing_touch_no_neighbour(root):
+    for name in ("1", "12", "[1]"):
+        fill(root / name, a=name)
+    storage.rename(root / "[1]", "aside")
+    storage.remove(root / "1")
+    storage.remove(root / "missing")
+    assert {name: contents(root / name) for name in storage.names(root)} == {"12": {"a": "12"}, "aside": {"a": "[1]"}}
+
+
+@pytest.mark.parametrize("change", range(4))
+def test_a_folder_killed_on_its_way_into_or_out_of_a_bucket_is_never_taken_for_whole(bucket, change):
+    folder = storage.locate("gs://b/model")
+    bucket.fault = killed_at_change(change)
+    with pytest.raises(Killed):
+        fill(folder, a="1", stale="2")
+    bucket.fault = None
+    assert not storage.is_whole(folder)
+    fill(folder, a="3", b="4")
+    assert storage.is_whole(folder) and contents(folder) == {"a": "3", "b": "4"}
+    bucket.fault = killed_at_change(change)
+    with suppress(Killed):
+        storage.remove(folder)
+    assert storage.is_whole(folder) == (contents(folder) == {"a": "3", "b": "4"})
+
+
+def test_what_a_user_put_beside_an_unfinished_folders_files_is_not_cleared(bucket):
+    bucket.objects |= {"b/model/.unfinished": b'["a"]', "b/model/a": b"", "b/model/notes": b"mine"}
+    with pytest.raises(UserError, match="already exists"):
+        fill(storage.locate("gs://b/model"), a="1")
+
+
+def test_an_upload_that_arrives_short_is_refused(bucket, monkeypatch):
+    monkeypatch.setattr(bucket, "put_file", lambda self, _, key: self.pipe_file(key, b"ha"))
+    with pytest.raises(UserError, match="did not store all"):
+        storage.write_bytes(storage.locate("gs://b/a"), b"half")
+    assert not bucket.objects
+
+
+def test_an_outage_is_an_error_and_not_an_absence(bucket):
+    folder = storage.locate("gs://b/run")
+
+    def outage(*_):
+        raise ConnectionResetError("the line dropped")
+
+    bucket.fault = outage
+    for look in (storage.exists, storage.names, storage.is_whole):
+        with pytest.raises(UserError, match="gs://b/run: the line dropped"):
+            look(folder)
+
+
+def test_a_later_launch_takes_a_bucket_folder_over_and_the_first_writes_no_more(bucket):
+    folder = storage.locate("gs://b/run")
+    bucket.objects["b/run/.lock"] = b"a dead launch's"
+    with storage.lock(folder, ""):
+        storage.write_bytes(folder / "joint" / "a", b"first")
+        bucket.objects["b/run/.lock"] = b"a later launch's"
+        for change in (lambda place: storage.write_bytes(place, b"stale"), storage.remove):
+            with pytest.raises(UserError, match="taken over"):
+                change(folder / "joint" / "a")
+    assert bucket.objects == {"b/run/.lock": b"a later launch's", "b/run/joint/a": b"first"}
+
+
+def test_a_growing_file_reaches_the_bucket_as_it_grows_and_outlasts_an_outage(bucket, monkeypatch):
+    monkeypatch.setattr(storage, "SECONDS_BETWEEN_UPLOADS", 0)
+    bucket.objects["b/run/log"] = b"one\n"
+
+    def outage(*_):
+        raise TimeoutError
+
+    with storage.Mirror(storage.locate("gs://b/run"), ["log"]) as mirror:
+        with (mirror.local / "log").open("a") as file:
+            file.write("two\n")
+        for fault, stored in ((outage, b"one\n"), (None, b"one\ntwo\n")):
+            bucket.fault = fault
+            mirror.push_if_due()
+            assert bucket.objects["b/run/log"] == stored
+
+
+@pytest.mark.parametrize("name", ["gs:/b/x", Path("s3://b/x"), "gs://", "s3:///x", "az://b/x", "https://b.invalid/x"])
+def test_a_url_that_is_not_a_buckets_is_never_taken_for_a_local_path(name):
+    with pytest.raises(UserError, match="is not a local path, gs://BUCKET/PATH or s3://BUCKET/PATH"):
+        storage.locate(name)
+
+
+def test_a_missing_client_names_the_extra(monkeypatch):
+    def missing(_):
+        raise ImportError("Install s3fs to access S3")
+
+    monkeypatch.setattr("upath.core.get_filesystem_class", missing)
+    with pytest.raises(UserError, match=r"pip install \"\.\[buckets\]\""):
+        storage.locate("s3://b/x")

@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+MAMBA ?= micromamba
+SEAWEEDFS := $(CURDIR)/.venv/seaweedfs
 
-.PHONY: gpu-compiler run test test-slow lint
+.PHONY: gpu-compiler run test test-slow test-buckets lint
 
 run: .venv/.installed
 	$(BIN)/python train.py --config=configs/quickstart.py
@@ -9,10 +11,14 @@ run: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-# The long tests, BART-base, fresh installs, and the tests again on the Python that SECOND_PYTHON names (3.12 if unset).
-test-slow: .venv/.installed-dev gpu-compiler
+# Buckets, the long tests, BART-base, fresh installs, and the tests again on SECOND_PYTHON (3.12 if unset).
+test-slow: .venv/.installed-dev gpu-compiler test-buckets
 	$(BIN)/pytest -q -n 2 --dist loadfile -m long
-	CEG_SLOW_TESTS=1 $(BIN)/pytest -m slow
+	CEG_SLOW_TESTS=1 $(BIN)/pytest -m "slow and not buckets"
+
+# Runs in an S3 server on 127.0.0.1. MAMBA may also name mamba or conda.
+test-buckets: .venv/.installed-buckets
+	PATH="$(SEAWEEDFS)/bin:$$PATH" $(BIN)/pytest -q -m buckets
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -36,4 +42,9 @@ gpu-compiler: .venv/gpu-compiler/.installed
 
 .venv/.installed-dev: requirements-dev.txt .venv/.installed
 	$(BIN)/pip install -q -r requirements-dev.txt
+	touch $@
+
+.venv/.installed-buckets: requirements-buckets.txt .venv/.installed-dev
+	$(BIN)/pip install -q -r requirements-buckets.txt
+	$(MAMBA) create -q -y -p "$(SEAWEEDFS)" --override-channels -c conda-forge seaweedfs=4.18
 	touch $@

@@ -95,6 +95,13 @@ def is_whole(folder: Place) -> bool:
     return folder.exists() and not (folder / UNFINISHED).exists()  # it may be a copy of a bucket's
 
 
+def is_same(one: Place, other: Place) -> bool:
+    """Whether two names lead to one file, through any links."""
+    if isinstance(one, UPath) or isinstance(other, UPath):
+        return str(one) == str(other)
+    return one.exists() and other.exists() and one.samefile(other)
+
+
 def read_bytes(file: Place) -> bytes:
     with reaching(file):
         return file.read_bytes()

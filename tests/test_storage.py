@@ -104,16 +104,17 @@ def test_an_outage_is_an_error_and_not_an_absence(bucket):
             look(folder)
 
 
-def test_a_later_launch_takes_a_bucket_folder_over_and_the_first_writes_no_more(bucket):
-    folder = storage.locate("gs://b/run")
-    bucket.objects["b/run/.lock"] = b"a dead launch's"
+@pytest.mark.parametrize("key", ["b", "b/run"])
+def test_a_later_launch_takes_a_bucket_folder_over_and_the_first_writes_no_more(bucket, key):
+    folder = storage.locate(f"gs://{key}")
+    bucket.objects[f"{key}/.lock"] = b"a dead launch's"
     with storage.lock(folder, ""):
         storage.write_bytes(folder / "joint" / "a", b"first")
-        bucket.objects["b/run/.lock"] = b"a later launch's"
+        bucket.objects[f"{key}/.lock"] = b"a later launch's"
         for change in (lambda place: storage.write_bytes(place, b"stale"), storage.remove):
             with pytest.raises(UserError, match="taken over"):
                 change(folder / "joint" / "a")
-    assert bucket.objects == {"b/run/.lock": b"a later launch's", "b/run/joint/a": b"first"}
+    assert bucket.objects == {f"{key}/.lock": b"a later launch's", f"{key}/joint/a": b"first"}
 
 
 def test_a_growing_file_reaches_the_bucket_as_it_grows_and_outlasts_an_outage(bucket, monkeypatch):

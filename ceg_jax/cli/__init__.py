@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
+from ceg_jax import storage
 from ceg_jax.errors import UserError
 
 COMMANDS = {
@@ -40,7 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
     _log_to_stderr()
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        with storage.reaching("a bucket"):
+            return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
     except OSError as error:

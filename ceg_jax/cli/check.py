@@ -3,17 +3,16 @@
 import argparse
 import logging
 import os
-from pathlib import Path
 
 from ceg_jax.cli.model_flags import start_jax
 from ceg_jax.errors import UserError
-from ceg_jax.storage import replacing_file
+from ceg_jax.storage import locate, replacing_file
 
 log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--output", type=Path, default=Path("ceg-check.txt"), metavar="FILE", help="(%(default)s)")
+    parser.add_argument("--output", type=locate, default="ceg-check.txt", metavar="FILE", help="(%(default)s)")
     parser.epilog = "It downloads nothing, and takes a few minutes."
 
 

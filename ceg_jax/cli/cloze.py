@@ -1,8 +1,8 @@
 """`ceg cloze`: Story Cloze accuracy, choosing by likelihood."""
 
 import argparse
-from pathlib import Path
 
+from ceg_jax import storage
 from ceg_jax.cli.data_flags import whole_number
 from ceg_jax.cli.model_flags import add_decoding_flags, decode_options, open_model
 from ceg_jax.data.preview import announce, counted
@@ -13,7 +13,9 @@ _RULES = {"mean": "log-probability a token", "sum": "total log-probability"}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, metavar="DIR", help="a saved model")
-    parser.add_argument("--data", type=Path, required=True, metavar="FILE", help="a Story Cloze CSV, with its answers")
+    parser.add_argument(
+        "--data", type=storage.locate, required=True, metavar="FILE", help="a Story Cloze CSV, with its answers"
+    )
     parser.add_argument("--limit", type=whole_number, default=0, metavar="N", help="the first N items (0 is all)")
     parser.add_argument("--format", choices=FORMATS, default="text", help="default: text")
     add_decoding_flags(parser, events_only=True)
@@ -30,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     spec = open_model(args)
     require_ending_writer(spec)
     probes.check_cloze(items, spec)
-    accuracies = probes.cloze_accuracy(items, spec, load_params(Path(args.model), spec), options)
+    accuracies = probes.cloze_accuracy(items, spec, load_params(storage.locate(args.model), spec), options)
     rows = [
         [_RULES[rule], str(len(items)), f"{found.value:.1f}", f"({found.low:.1f}, {found.high:.1f})"]
         for rule, found in accuracies.items()

@@ -60,7 +60,7 @@ def _score_predictions(args: argparse.Namespace, output: Place | None) -> dict[P
     metrics = scores_of((prediction.ending for prediction in predictions), selection.stories)
     metrics["settings"] = {"predictions": args.predictions} | _data_settings(args, selection)
     output = output or outputs.default_folder()
-    if (output / PREDICTIONS).resolve() == file.resolve():
+    if storage.is_same(output / PREDICTIONS, file):
         raise UserError(f"--output={output} would overwrite the predictions that are being scored. Choose another.")
     lines = "".join(prediction_line(prediction) + "\n" for prediction in predictions)
     with outputs.lock(output):

@@ -3,23 +3,22 @@
 import argparse
 import json
 from collections.abc import Sequence
-from contextlib import ExitStack
-from pathlib import Path
+from contextlib import nullcontext
 
+from ceg_jax import storage
 from ceg_jax.cli.data_flags import add_data_flags, select_stories
 from ceg_jax.cli.model_flags import add_decoding_flags, decode_options, open_model
 from ceg_jax.data.preview import announce, printable
 from ceg_jax.data.records import Prediction
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.tables import render_table
-from ceg_jax.storage import replacing_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, metavar="DIR", help="a saved model")
     parser.add_argument("--story", metavar="TEXT", help="the sentences that come before the ending")
     add_data_flags(parser, required=False)
-    parser.add_argument("--output", metavar="DIR", help="also write predictions.jsonl here")
+    parser.add_argument("--output", type=storage.locate, metavar="DIR", help="also write predictions.jsonl here")
     parser.add_argument("--explain", action="store_true", help="rank the events by how much the ending needs each")
     add_decoding_flags(parser)
 
@@ -27,13 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ceg_jax.data.endings import prediction_line
     from ceg_jax.data.stories import story_from_text
+    from ceg_jax.evaluation.results import METRICS, PREDICTIONS
     from ceg_jax.run_folder import require_outside_runs
 
     if (args.story is None) == (args.data is None):
         raise UserError("Give either --story or --data.")
     if args.output:
-        require_outside_runs(Path(args.output))
-        if (Path(args.output) / "metrics.json").exists():
+        require_outside_runs(args.output)
+        if storage.exists(args.output / METRICS):
             raise UserError(f"{args.output} holds an evaluation, whose predictions this would replace. Choose another.")
     options = decode_options(args)
     stories = select_stories(args, with_endings=False).stories if args.data else [story_from_text(args.story)]
@@ -42,22 +42,24 @@ def run(args: argparse.Namespace) -> None:
     spec = open_model(args)
 
     from ceg_jax.model.saved import load_params
-    from ceg_jax.pipeline import texts
+    from ceg_jax.pipeline import outputs, texts
     from ceg_jax.pipeline.generation import Generator, require_ending_writer
 
     require_ending_writer(spec)
     if args.explain and not spec.relations:
         raise UserError(f"{args.model} has memory none: it reads no events, so there is nothing to explain.")
     texts.check_fit((texts.for_generation(story, spec) for story in stories), spec)
-    generator = Generator(spec, load_params(Path(args.model), spec), options, len(stories))
+    generator = Generator(spec, load_params(storage.locate(args.model), spec), options, len(stories))
     results = generator.explained(stories) if args.explain else ((p, None) for p in generator.predictions(stories))
-    with ExitStack() as stack:
-        file = stack.enter_context(replacing_file(Path(args.output) / "predictions.jsonl")) if args.output else None
+    with outputs.lock(args.output) if args.output else nullcontext():
+        lines = []
         for prediction, drops in results:
             print(_describe(prediction, drops), end="\n\n", flush=True)
-            if file:
+            if args.output:
                 line = json.loads(prediction_line(prediction)) | ({"drops": drops} if drops else {})
-                file.write(json.dumps(line, ensure_ascii=False) + "\n")
+                lines.append(json.dumps(line, ensure_ascii=False) + "\n")
+        if args.output:
+            outputs.put_results(args.output, {PREDICTIONS: "".join(lines).encode()})
 
 
 def _describe(prediction: Prediction, drops: Sequence[float] | None) -> str:

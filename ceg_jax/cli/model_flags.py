@@ -3,9 +3,9 @@
 import argparse
 import dataclasses
 import logging
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ceg_jax import storage
 from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.errors import UserError
 from ceg_jax.model.config import DTYPES, PRECISIONS, Compute
@@ -55,7 +55,7 @@ def open_model(args: argparse.Namespace) -> "ModelSpec":
     from ceg_jax import sharding
     from ceg_jax.model.saved import load_spec
 
-    spec = load_spec(Path(args.model)).with_compute(Compute(args.dtype, args.precision))
+    spec = load_spec(storage.locate(args.model)).with_compute(Compute(args.dtype, args.precision))
     start_jax(args)
     sharding.log_devices(sharding.make_mesh())
     return spec

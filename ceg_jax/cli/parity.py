@@ -4,9 +4,9 @@ import argparse
 import functools
 import logging
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ceg_jax import storage
 from ceg_jax.cli.data_flags import whole_number
 from ceg_jax.cli.model_flags import start_jax
 from ceg_jax.errors import UserError
@@ -23,7 +23,9 @@ BART_BASE = "facebook/bart-base"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", type=Path, metavar="DIR", help="check this against the twin, in BART-base's place")
+    parser.add_argument(
+        "--model", type=storage.locate, metavar="DIR", help="check this against the twin, in BART-base's place"
+    )
     parser.add_argument("--pretrained", default=BART_BASE, metavar="DIR", help="a folder that holds BART-base")
     parser.add_argument("--only", choices=("release", "twin"), help="skip the other check")
     parser.add_argument("--steps", type=whole_number, default=0, metavar="N", help="also train N steps beside the twin")
@@ -38,7 +40,6 @@ def run(args: argparse.Namespace) -> int:
     from ceg_jax.model.saved import ModelSpec, load_params, load_spec
     from ceg_jax.pipeline import parity
     from ceg_jax.pytorch.twin_client import Computed, ask_twin
-    from ceg_jax.storage import read_json
 
     has_twin = is_installed("torch", "transformers")
     if args.only == "twin" and not has_twin:
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         return spec, parity.compute(spec, pretrained.params(spec.config), stories, steps, args.learning_rate)
 
     def against_release() -> Iterator[tuple[str, "Check"]]:
-        expected = read_json(parity.REFERENCE / "expected.json")
+        expected = storage.read_json(parity.REFERENCE / "expected.json")
         for memory in MEMORIES:
             yield from ((memory, check) for check in parity.against_release(untrained(memory)[1], expected[memory]))
 

@@ -1,13 +1,13 @@
 """`ceg plan`: whether a config fits a machine, and what it costs there."""
 
 import argparse
-from pathlib import Path
 
 from ceg_jax.cli.data_flags import whole_number
 from ceg_jax.cli.model_flags import start_jax
 from ceg_jax.errors import UserError
 from ceg_jax.experiments import gpu_compiler
 from ceg_jax.experiments.gpus import GPUS
+from ceg_jax.storage import locate
 
 STAGES = ("teacher", "labelling", "joint", "decoding")
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--devices", type=whole_number, metavar="N", help="how many (1 of --device, or all present)")
     parser.add_argument("--stages", default=",".join(STAGES), metavar="NAMES", help="which to plan (%(default)s)")
-    parser.add_argument("--output", type=Path, metavar="DIR", help="write plan.json and each stage's main program")
+    parser.add_argument("--output", type=locate, metavar="DIR", help="write plan.json and each stage's main program")
     parser.epilog = "--config.KEY=VALUE changes a setting. Nothing is trained, and no weights are read."
     parser.set_defaults(overrides=[])
 

@@ -2,16 +2,20 @@
 
 import argparse
 import logging
-from pathlib import Path
 
+from ceg_jax import storage
 from ceg_jax.evaluation.tables import FORMATS, render_table
 
 logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sheets", nargs="+", type=Path, metavar="SHEET", help="a filled sheet for each rater, as CSV")
-    parser.add_argument("--key", type=Path, required=True, metavar="FILE.json", help="the key that `ceg sheet` wrote")
+    parser.add_argument(
+        "sheets", nargs="+", type=storage.locate, metavar="SHEET", help="a filled sheet for each rater, as CSV"
+    )
+    parser.add_argument(
+        "--key", type=storage.locate, required=True, metavar="FILE.json", help="the key that `ceg sheet` wrote"
+    )
     parser.add_argument("--format", choices=FORMATS, default="text", help="default: text")
 
 

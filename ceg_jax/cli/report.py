@@ -2,11 +2,10 @@
 
 import argparse
 import logging
-from pathlib import Path
 
+from ceg_jax import storage
 from ceg_jax.cli.system_flags import add_comparison_flags, add_system_flags, select_systems
 from ceg_jax.errors import UserError
-from ceg_jax.storage import replacing_file
 
 logger = logging.getLogger(__name__)
 
@@ -14,7 +13,9 @@ logger = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_system_flags(parser)
     add_comparison_flags(parser)
-    parser.add_argument("--output", type=Path, required=True, metavar="FILE.html", help="replaced if it exists")
+    parser.add_argument(
+        "--output", type=storage.locate, required=True, metavar="FILE.html", help="replaced if it exists"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -34,6 +35,6 @@ def run(args: argparse.Namespace) -> None:
         comparison = compare(systems, baseline=args.baseline, published=args.published, seed=args.seed)
         for warning in warnings(comparison):
             logger.warning(warning)
-    with replacing_file(args.output) as file:
+    with storage.replacing_file(args.output) as file:
         file.write(render_report(locations, systems, comparison))
     logger.info("Wrote %s.", args.output)

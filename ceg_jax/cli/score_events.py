@@ -3,24 +3,27 @@
 import argparse
 import json
 import logging
-from pathlib import Path
 
+from ceg_jax import storage
 from ceg_jax.cli.data_flags import whole_number
 from ceg_jax.cli.model_flags import add_decoding_flags, decode_options, open_model
 from ceg_jax.data.preview import announce, counted
 from ceg_jax.data.records import Story
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.tables import FORMATS, render_note, render_table
-from ceg_jax.storage import replacing_file, require_vacant
 
 log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, metavar="DIR", help="a saved teacher or joint model")
-    parser.add_argument("--key", type=Path, required=True, metavar="FILE", help="GLUCOSE's test_set_answer_key.csv")
+    parser.add_argument(
+        "--key", type=storage.locate, required=True, metavar="FILE", help="GLUCOSE's test_set_answer_key.csv"
+    )
     parser.add_argument("--limit", type=whole_number, default=0, metavar="N", help="the key's first N items (0 is all)")
-    parser.add_argument("--output", type=Path, metavar="FILE.jsonl", help="also write each item's event to a new file")
+    parser.add_argument(
+        "--output", type=storage.locate, metavar="FILE.jsonl", help="also write each item's event to a new file"
+    )
     parser.add_argument("--format", choices=FORMATS, default="text", help="default: text")
     add_decoding_flags(parser, events_only=True)
 
@@ -35,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     what = f"{counted(len(key), 'item', 'items')} about {counted(len({item.story for item in key}))} from {args.key}"
     announce(what, Story(key[0].story, origin=key[0].origin))
     if args.output:
-        require_vacant(args.output)
+        storage.require_vacant(args.output)
     spec = open_model(args)
     items = probes.answerable(key, spec)
     if not items:
@@ -44,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
         log.info("Items left out, about an ending or a relation that the model lacks: %d.", len(key) - len(items))
     asked = probes.key_texts(items, spec)
     texts.check_fit(asked, spec)
-    events = probes.answer_key(asked, spec, load_params(Path(args.model), spec), options)
+    events = probes.answer_key(asked, spec, load_params(storage.locate(args.model), spec), options)
     answered = list(zip(items, events, strict=True))
 
     def row(dimension: str, relation: str) -> list[str]:
@@ -59,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         print(f"\n{render_note(NOT_COMPARABLE, args.format)}")
     if args.output:
-        with replacing_file(args.output) as file:
+        with storage.replacing_file(args.output) as file:
             for item, event in answered:
                 line = {"story": item.story, "sentence": item.sentence, "relation": item.relation, "event": event}
                 file.write(json.dumps(line | {"references": item.references}, ensure_ascii=False) + "\n")

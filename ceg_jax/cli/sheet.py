@@ -2,8 +2,8 @@
 
 import argparse
 import logging
-from pathlib import Path
 
+from ceg_jax import storage
 from ceg_jax.cli.data_flags import whole_number
 from ceg_jax.cli.system_flags import add_system_flags, select_systems
 from ceg_jax.errors import UserError
@@ -13,8 +13,12 @@ logger = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_system_flags(parser)
-    parser.add_argument("--output", type=Path, required=True, metavar="FILE.csv", help="the sheet, for the raters")
-    parser.add_argument("--key", type=Path, required=True, metavar="FILE.json", help="who wrote what; not for raters")
+    parser.add_argument(
+        "--output", type=storage.locate, required=True, metavar="FILE.csv", help="the sheet, for the raters"
+    )
+    parser.add_argument(
+        "--key", type=storage.locate, required=True, metavar="FILE.json", help="who wrote what; not for raters"
+    )
     parser.add_argument("--stories", type=whole_number, default=200, metavar="N", help="how many (default: 200)")
     parser.add_argument("--seed", type=whole_number, default=0, metavar="N", help="for the draw (default: 0)")
 

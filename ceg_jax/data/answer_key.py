@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from ceg_jax.data import glucose
 from ceg_jax.data.glucose import SEPARATOR
@@ -11,6 +10,7 @@ from ceg_jax.data.relations import PAPER_RELATIONS
 from ceg_jax.data.sentences import text_key
 from ceg_jax.data.tables import Row, read_table
 from ceg_jax.errors import UserError
+from ceg_jax.storage import Place
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class KeyItem:
     origin: str = field(default="the answer key", compare=False)
 
 
-def read_answer_key(path: Path) -> list[KeyItem]:
+def read_answer_key(path: Place) -> list[KeyItem]:
     """One item for each filled dimension of each row. Nothing is skipped, since that would change the score."""
     items = [item for row in read_table(path, glucose.COLUMNS) for item in _items(row)]
     if not items:

@@ -1,13 +1,13 @@
 """The Story Cloze test: a context and two endings, one of them right."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from ceg_jax.data.misreads import review
 from ceg_jax.data.records import Story
 from ceg_jax.data.story_fields import checked_story
 from ceg_jax.data.tables import Row, read_table, whole_number
 from ceg_jax.errors import UserError
+from ceg_jax.storage import Place
 
 CONTEXT = ("InputSentence1", "InputSentence2", "InputSentence3", "InputSentence4")
 ENDINGS = ("RandomFifthSentenceQuiz1", "RandomFifthSentenceQuiz2")
@@ -21,7 +21,7 @@ class ClozeItem:
     right: int  # 0 or 1
 
 
-def read_cloze(path: Path) -> list[ClozeItem]:
+def read_cloze(path: Place) -> list[ClozeItem]:
     items = [_item(row) for row in read_table(path, (*CONTEXT, *ENDINGS, _ANSWER))]
     if not items:
         raise UserError(f"{path} holds no Story Cloze items.")

@@ -4,7 +4,6 @@ import json
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from ceg_jax.data import limits
 from ceg_jax.data.formats import Format, file_format
@@ -15,12 +14,13 @@ from ceg_jax.data.records import Prediction, Story
 from ceg_jax.data.sentences import text_key
 from ceg_jax.data.story_fields import checked_sentences
 from ceg_jax.errors import UserError
+from ceg_jax.storage import Place
 
 logger = logging.getLogger(__name__)
 
 
 def read_predictions(
-    path: Path, stories: Sequence[Story], *, available: int | None = None, system: str = ""
+    path: Place, stories: Sequence[Story], *, available: int | None = None, system: str = ""
 ) -> list[Prediction]:
     """One prediction for each story. Where `stories` are the first of `available`, a file of that many is cut too."""
     counts = {len(stories), available or len(stories)}
@@ -41,7 +41,7 @@ def read_predictions(
     return _reviewed(predictions, path, system)
 
 
-def read_prediction_lines(path: Path, *, system: str = "") -> list[Prediction]:
+def read_prediction_lines(path: Place, *, system: str = "") -> list[Prediction]:
     """Predictions that bring their own stories."""
     if file_format(path) is not Format.JSON_LINES:
         raise UserError(f"{path} is read as one ending a line, so it needs its stories. Name them with --data.")
@@ -65,7 +65,7 @@ def prediction_line(prediction: Prediction) -> str:
     return json.dumps(fields)
 
 
-def _predictions(path: Path) -> Iterator[tuple[Prediction, str]]:
+def _predictions(path: Place) -> Iterator[tuple[Prediction, str]]:
     for record in read_records(path):
         story = checked_sentences(record.texts("story"), record.origin)
         target = record.text("target") if "target" in record else None
@@ -80,13 +80,13 @@ def _predictions(path: Path) -> Iterator[tuple[Prediction, str]]:
         yield Prediction(story, target, record.text("ending"), relations, events, samples), record.origin
 
 
-def _reviewed(predictions: list[Prediction], path: Path, system: str) -> list[Prediction]:
+def _reviewed(predictions: list[Prediction], path: Place, system: str) -> list[Prediction]:
     for warning in leftovers(f"{system} ({path})" if system else str(path), predictions):
         logger.warning(warning)
     return predictions
 
 
-def _plain_endings(path: Path, counts: set[int]) -> list[str]:
+def _plain_endings(path: Place, counts: set[int]) -> list[str]:
     endings = []
     for number, line in enumerate(read_lines(path), start=1):
         endings.append(tidy(line))
@@ -99,7 +99,7 @@ def _plain_endings(path: Path, counts: set[int]) -> list[str]:
     return endings
 
 
-def _check_count(path: Path, found: int, counts: set[int], empty: int = 0) -> None:
+def _check_count(path: Place, found: int, counts: set[int], empty: int = 0) -> None:
     if found in counts:
         return
     wanted, available = min(counts), max(counts)

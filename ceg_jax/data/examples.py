@@ -61,11 +61,9 @@ class Examples:
         return len(self.contexts)
 
     def save(self, path: Path) -> None:
-        draft = path.with_suffix(".draft.npz")
         ragged = (self.contexts, self.endings, self.events)
         arrays = [array for part in ragged for array in (part.values, part.offsets)]
-        np.savez(draft, *arrays, self.prompt_lengths, self.event_counts)
-        draft.replace(path)
+        np.savez(path, *arrays, self.prompt_lengths, self.event_counts)
 
     @classmethod
     def load(cls, path: Path) -> "Examples":

@@ -1,14 +1,15 @@
 """The one place that decides what a path or a name stands for. Readers are told the format and never guess it."""
 
-import os
 import re
 from enum import Enum, auto
 from pathlib import Path
 
+from ceg_jax import storage
 from ceg_jax.data.lines import filled_lines, require_file
 from ceg_jax.data.sentences import text_key
 from ceg_jax.data.tables import header_names
 from ceg_jax.errors import UserError
+from ceg_jax.storage import Place
 
 SPLITS = ("train", "dev", "test")
 STORY_COLUMNS = ("sentence1", "InputSentence1", "text")  # a table of stories has one of these
@@ -36,15 +37,15 @@ class Format(Enum):
     UNKNOWN_FOLDER = auto()
 
 
-def identify(source: str) -> tuple[Path, Format]:
+def identify(source: str) -> tuple[Place, Format]:
     """The path and the format of a file, a folder or a hub data set."""
-    path = local_path(source)
+    path = place_of(source)
     if not _exists(path) and _could_be_hub_name(source):
         return path, Format.HUB
     return path, _folder_format(path) if _exists(path) and path.is_dir() else file_format(path)
 
 
-def file_format(path: Path) -> Format:
+def file_format(path: Place) -> Format:
     """Goes by the first lines as well as the name: the release's JSON Lines and a spreadsheet's TSV end in `.txt`."""
     require_file(path)
     suffix = path.suffix.lower()
@@ -60,32 +61,29 @@ def file_format(path: Path) -> Format:
     return Format.TEXT
 
 
-def local_path(source: str) -> Path:
+def place_of(source: str) -> Place:
     if not source.strip():
         raise UserError("The name of the data is empty. Give a file, a folder, a hub data set or `sample`.")
-    if "://" in source:
-        raise UserError(f"{source} is a URL. Download the file, or name a hub data set as owner/name.")
-    # A shell leaves the ~ of --data=~/stories as it is.
-    return Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    return storage.locate(source)
 
 
-def endings_file(contexts: Path) -> Path:
+def endings_file(contexts: Place) -> Place:
     return contexts.with_suffix(_ENDING_SUFFIXES[contexts.suffix.lower()])
 
 
-def pair_files(folder: Path) -> dict[str, Path]:
+def pair_files(folder: Place) -> dict[str, Place]:
     """Each split's file of contexts."""
     files = (file for file in _entries(folder) if file.suffix.lower() in _ENDING_SUFFIXES)
     return {_SPLIT_WORDS[file.stem]: file for file in files if file.stem in _SPLIT_WORDS}
 
 
-def official_files(folder: Path, release: str) -> list[Path]:
+def official_files(folder: Place, release: str) -> list[Place]:
     # Story Cloze comes in the same download, and its files are named for spring 2016 too.
     tables = (file for file in _entries(folder) if file.suffix.lower() == ".csv")
     return [file for file in tables if release in text_key([file.name]) and "cloze" not in file.name.lower()]
 
 
-def parquet_files(path: Path) -> list[Path]:
+def parquet_files(path: Place) -> list[Place]:
     if not path.is_dir():
         return [path]
     folders = [path, path / "data"] if (path / "data").is_dir() else [path]
@@ -97,7 +95,7 @@ def split_in(name: str) -> str | None:
     return splits.pop() if len(splits) == 1 else None
 
 
-def _folder_format(folder: Path) -> Format:
+def _folder_format(folder: Place) -> Format:
     names = {entry.name for entry in _entries(folder)}
     if any(f"{split}.txt" in names for split in SPLITS):
         return Format.RELEASE_FOLDER
@@ -112,7 +110,7 @@ def _folder_format(folder: Path) -> Format:
     return Format.PARQUET if parquet_files(folder) else Format.UNKNOWN_FOLDER
 
 
-def _has_story_header(path: Path, first_line: str) -> bool:
+def _has_story_header(path: Place, first_line: str) -> bool:
     # "They call, text, and write." is a story and no header, wherever it stands.
     starts_with_prose = re.search(r"[.!?]", first_line)
     columns = (column for column in STORY_COLUMNS if column != "text" or not starts_with_prose)
@@ -120,16 +118,16 @@ def _has_story_header(path: Path, first_line: str) -> bool:
     return any(not re.search(r"[.!?](?!\S)", " ".join(names)) for names in headers)
 
 
-def _entries(folder: Path) -> list[Path]:
+def _entries(folder: Place) -> list[Place]:
     try:
-        return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+        return [folder / name for name in storage.names(folder) if not name.startswith(".")]
     except OSError as error:
         raise UserError(f"{folder} cannot be read: {error.strerror}.") from error
 
 
-def _exists(path: Path) -> bool:
+def _exists(path: Place) -> bool:
     try:
-        return path.exists()
+        return storage.exists(path)
     except OSError:  # such as a name that is too long: reading it as a file will say why
         return False
 

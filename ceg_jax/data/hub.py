@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ceg_jax.data.formats import parquet_files, split_in
 from ceg_jax.data.lines import require_file
 from ceg_jax.data.tables import Row, column_positions
 from ceg_jax.errors import UserError
+from ceg_jax.storage import Place
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +28,7 @@ class Part:
                 yield Row(positions, cells, f"{self.name}, row {number}")
 
 
-def parquet_parts(path: Path) -> list[Part]:
+def parquet_parts(path: Place) -> list[Part]:
     return [_parquet_part(file) for file in parquet_files(path)]
 
 
@@ -43,7 +43,7 @@ def hub_parts(name: str) -> list[Part]:
     return [Part(f"{name} ({split})", split_in(str(split)), rows.column_names, rows) for split, rows in splits.items()]
 
 
-def _parquet_part(path: Path) -> Part:
+def _parquet_part(path: Place) -> Part:
     import pyarrow
     import pyarrow.parquet
 

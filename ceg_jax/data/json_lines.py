@@ -3,11 +3,11 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ceg_jax.data.lines import filled_lines
 from ceg_jax.errors import UserError
+from ceg_jax.storage import Place
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +55,7 @@ class Record:
             raise UserError(f'{self.origin}: "{key}" holds half of a character, such as a cut emoji.') from error
 
 
-def read_records(path: Path) -> Iterator[Record]:
+def read_records(path: Place) -> Iterator[Record]:
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     for line, origin in filled_lines(path):
         try:

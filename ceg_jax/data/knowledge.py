@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from ceg_jax.data import glucose, limits
 from ceg_jax.data.formats import Format, identify
@@ -16,6 +15,7 @@ from ceg_jax.data.sentences import text_key
 from ceg_jax.data.stories import SAMPLE_FOLDER
 from ceg_jax.data.tables import read_table, require_columns
 from ceg_jax.errors import UserError
+from ceg_jax.storage import Place
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ def _rows(source: str, names: Sequence[str], oddities: glucose.Oddities) -> Iter
         yield from glucose.glucose_rows(read_table(path, glucose.COLUMNS), oddities)
 
 
-def _grouped_statements(path: Path, names: Sequence[str]) -> Iterator[KnowledgeRow]:
+def _grouped_statements(path: Place, names: Sequence[str]) -> Iterator[KnowledgeRow]:
     # The paper's names are never typos: one file can then serve runs with fewer relations.
     known = {*names, *(relation.name for relation in PAPER_RELATIONS)}
     groups: dict[tuple[tuple[str, ...], int], tuple[str, list[Statement]]] = {}

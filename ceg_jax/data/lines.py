@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from ceg_jax.data import limits
 from ceg_jax.errors import UserError
+from ceg_jax.storage import Place
 
 _LINE_BREAK = re.compile(r"[\r\n]")
 
 
-def read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: Place) -> Iterator[str]:
     """Yields each line with its line end, never holding more than one."""
     require_file(path)
     try:
@@ -28,23 +28,23 @@ def read_lines(path: Path) -> Iterator[str]:
     except UnicodeDecodeError as error:
         raise _not_utf8(path) from error
     except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from error
+        raise UserError(f"{path} cannot be read: {error.strerror or error}.") from error
 
 
-def filled_lines(path: Path) -> Iterator[tuple[str, str]]:
+def filled_lines(path: Place) -> Iterator[tuple[str, str]]:
     """Yields each line that is not blank, stripped, with its origin."""
     for number, line in enumerate(read_lines(path), start=1):
         if text := line.strip():
             yield text, f"{path}, row {number}"
 
 
-def require_file(path: Path) -> None:
+def require_file(path: Place) -> None:
     try:
         size = path.stat().st_size
     except FileNotFoundError as error:
         raise UserError(f"{path}: no such file.") from error
     except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from error
+        raise UserError(f"{path} cannot be read: {error.strerror or error}.") from error
     if path.is_dir():
         raise UserError(f"{path} is a folder, and a file is needed.")
     if not path.is_file():
@@ -65,7 +65,7 @@ def tidy(text: str) -> str:
     return text.strip()
 
 
-def _not_utf8(path: Path) -> UserError:
+def _not_utf8(path: Place) -> UserError:
     return UserError(
         f'{path} is not UTF-8 text. Save it again as UTF-8: in a spreadsheet choose "CSV UTF-8", '
         "and in an editor set the encoding to UTF-8."

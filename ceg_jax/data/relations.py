@@ -1,16 +1,16 @@
 """The relations that events are inferred for: the paper's ten, or a user's own."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from ceg_jax.data import limits
-from ceg_jax.data.formats import Format, file_format, local_path
+from ceg_jax.data.formats import Format, file_format, place_of
 from ceg_jax.data.json_lines import read_records
 from ceg_jax.data.lines import tidy
 from ceg_jax.data.records import SENTENCE_SLOT, Relation
 from ceg_jax.data.sentences import text_key
 from ceg_jax.data.tables import read_table
 from ceg_jax.errors import UserError
+from ceg_jax.storage import Place
 
 # In the order of GLUCOSE's dimensions 1 to 10. Trained checkpoints depend on the wording, grammar slips included.
 PAPER_RELATIONS: tuple[Relation, ...] = (
@@ -35,7 +35,7 @@ def read_relations(source: str) -> tuple[Relation, ...]:
         return PAPER_RELATIONS
     relations: dict[str, Relation] = {}
     types: dict[str, str] = {}
-    for values, origin in _entries(local_path(source)):
+    for values, origin in _entries(place_of(source)):
         relation = _checked_relation(values, origin)
         if relation.name in relations:
             raise UserError(f"{origin}: the name {relation.name!r} is used twice. Give each relation its own.")
@@ -61,7 +61,7 @@ def keep_types(relations: Sequence[Relation], types: str) -> tuple[Relation, ...
     return tuple(relation for relation in relations if relation.type in wanted)
 
 
-def _entries(path: Path) -> Iterator[tuple[list[str], str]]:
+def _entries(path: Place) -> Iterator[tuple[list[str], str]]:
     if file_format(path) is Format.JSON_LINES:
         return (([tidy(record.text(key)) for key in _FIELDS], record.origin) for record in read_records(path))
     return (([row[column] for column in _FIELDS], row.origin) for row in read_table(path, _FIELDS))

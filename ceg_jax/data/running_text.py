@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from ceg_jax.data import limits
 from ceg_jax.data.lines import read_lines, tidy
@@ -12,12 +11,13 @@ from ceg_jax.data.records import Story
 from ceg_jax.data.sentences import ends_with_stop, split_sentences
 from ceg_jax.data.story_fields import checked_sentences, checked_story
 from ceg_jax.errors import UserError
+from ceg_jax.storage import Place
 
 _RULE = re.compile(r"[-=*_#~ ]+")
 _ONE_A_LINE = "Put each whole story on one line, with a full stop and a space, or a tab, between its sentences."
 
 
-def plain_stories(path: Path, with_endings: bool) -> list[Story]:
+def plain_stories(path: Place, with_endings: bool) -> list[Story]:
     blocks: list[list[Story]] = [[]]  # the lines between blank lines
     for number, line in enumerate(read_lines(path), start=1):
         origin = f"{path}, row {number}"

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from ceg_jax import storage
 from ceg_jax.data.formats import SPLITS, STORY_COLUMNS, Format, file_format, identify, official_files, pair_files
 from ceg_jax.data.hub import Part, hub_parts, parquet_parts
+from ceg_jax.data.label_counts import require_all
 from ceg_jax.data.misreads import review, without_repeated_endings
 from ceg_jax.data.records import Relation, Story
 from ceg_jax.data.running_text import whole_story
@@ -18,6 +20,7 @@ from ceg_jax.data.story_files import file_stories, grf_stories, release_line
 from ceg_jax.data.story_tables import table_stories
 from ceg_jax.data.tables import column_key, column_positions, describe_columns
 from ceg_jax.errors import UserError
+from ceg_jax.storage import Place
 
 __all__ = [
     "SAMPLE_FOLDER",
@@ -80,7 +83,8 @@ def read_stories(source: str, *, with_endings: bool = True) -> StorySource:
     read = _read(source, path, format, with_endings)
     stories = without_repeated_endings(list(itertools.chain(*read.values())) if isinstance(read, Mapping) else read)
     review(stories, with_endings=with_endings)
-    is_sample = path.resolve().is_relative_to(SAMPLE_FOLDER.resolve()) or (path / SAMPLE_MARK).is_file()
+    is_bundled = isinstance(path, Path) and path.resolve().is_relative_to(SAMPLE_FOLDER.resolve())
+    is_sample = is_bundled or storage.exists(path / SAMPLE_MARK)
     if not isinstance(read, Mapping):
         return StorySource(source, stories, is_sample=is_sample)
     remaining = iter(stories)
@@ -108,7 +112,7 @@ def check_event_counts(stories: Iterable[Story], relations: Sequence[Relation]) 
             )
 
 
-def _read(source: str, path: Path, format: Format, with_endings: bool) -> _Splits | Sequence[Story]:
+def _read(source: str, path: Place, format: Format, with_endings: bool) -> _Splits | Sequence[Story]:
     match format:
         case Format.HUB:
             return _part_stories(hub_parts(source), with_endings)
@@ -116,7 +120,7 @@ def _read(source: str, path: Path, format: Format, with_endings: bool) -> _Split
             return _part_stories(parquet_parts(path), with_endings)
         case Format.RELEASE_FOLDER:
             files = {split: path / f"{split}.txt" for split in SPLITS}
-            return {split: file_stories(file, file_format(file), with_endings) for split, file in files.items()}
+            return {split: _counted_stories(file, file_format(file), with_endings) for split, file in files.items()}
         case Format.GRF_FOLDER:
             return {split: list(grf_stories(path / split, with_endings)) for split in SPLITS}
         case Format.GRF_SPLIT:
@@ -133,10 +137,16 @@ def _read(source: str, path: Path, format: Format, with_endings: bool) -> _Split
                 "the two official ROCStories CSVs (spring2016 and winter2017); or Parquet files. To read a single "
                 "file, name the file."
             )
-    return file_stories(path, format, with_endings)
+    return _counted_stories(path, format, with_endings)
 
 
-def _paper_splits(spring_file: Path, winter_file: Path, with_endings: bool) -> _Splits:
+def _counted_stories(file: Place, format: Format, with_endings: bool) -> list[Story]:
+    stories = file_stories(file, format, with_endings)
+    require_all(file, len(stories))
+    return stories
+
+
+def _paper_splits(spring_file: Place, winter_file: Place, with_endings: bool) -> _Splits:
     spring, winter = (file_stories(file, Format.TABLE, with_endings) for file in (spring_file, winter_file))
     if len(winter) != _WINTER_STORIES:
         raise UserError(

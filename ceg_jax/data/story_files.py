@@ -4,7 +4,6 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from ceg_jax.data.formats import STORY_COLUMNS, Format, endings_file
 from ceg_jax.data.json_lines import read_records
@@ -16,11 +15,12 @@ from ceg_jax.data.story_fields import checked_story
 from ceg_jax.data.story_tables import table_stories
 from ceg_jax.data.tables import DELIMITERS, header_names, read_cells, read_table, without_trailing_blanks
 from ceg_jax.errors import UserError
+from ceg_jax.storage import Place
 
 _GRF_START = re.compile(rf'"?\d+"? *([{DELIMITERS}])')
 
 
-def file_stories(path: Path, format: Format, with_endings: bool) -> list[Story]:
+def file_stories(path: Place, format: Format, with_endings: bool) -> list[Story]:
     match format:
         case Format.JSON_LINES:
             return list(_release_stories(path, with_endings))
@@ -33,7 +33,7 @@ def file_stories(path: Path, format: Format, with_endings: bool) -> list[Story]:
     return plain_stories(path, with_endings)
 
 
-def grf_stories(folder: Path, with_endings: bool) -> Iterator[Story]:
+def grf_stories(folder: Place, with_endings: bool) -> Iterator[Story]:
     source, target = folder / "source.csv", folder / "target.csv"
     if not with_endings and not target.exists():
         yield from (checked_story(context, None, origin, False) for _, context, origin in _indexed_rows(source))
@@ -55,7 +55,7 @@ def release_line(story: Story) -> str:
     return json.dumps({key: value for key, value in fields.items() if value is not None})
 
 
-def _release_stories(path: Path, with_endings: bool) -> Iterator[Story]:
+def _release_stories(path: Place, with_endings: bool) -> Iterator[Story]:
     for record in read_records(path):
         context = record.texts("story")
         ending = record.text("target") if with_endings or "target" in record else None
@@ -64,7 +64,7 @@ def _release_stories(path: Path, with_endings: bool) -> Iterator[Story]:
         yield checked_story(context, ending, record.origin, with_endings, events)
 
 
-def _story_column(path: Path) -> str:
+def _story_column(path: Place) -> str:
     for column in STORY_COLUMNS:
         if header_names(path, [column]):
             return column
@@ -76,7 +76,7 @@ def _story_column(path: Path) -> str:
     )
 
 
-def _paired_stories(path: Path, with_endings: bool) -> Iterator[Story]:
+def _paired_stories(path: Place, with_endings: bool) -> Iterator[Story]:
     partner = endings_file(path)
     if with_endings and not partner.exists():
         raise UserError(f"{path} holds only contexts, and their endings are missing: there is no {partner}.")
@@ -97,11 +97,11 @@ def _paired_stories(path: Path, with_endings: bool) -> Iterator[Story]:
         yield checked_story(whole_story(context, origin).context, ending, origin, with_endings)
 
 
-def _filled_rows(path: Path) -> dict[int, str]:
+def _filled_rows(path: Place) -> dict[int, str]:
     return {row: line.strip() for row, line in enumerate(read_lines(path), start=1) if line.strip()}
 
 
-def _indexed_rows(path: Path, width: int | None = None) -> Iterator[tuple[int, list[str], str]]:
+def _indexed_rows(path: Place, width: int | None = None) -> Iterator[tuple[int, list[str], str]]:
     """The index, sentences and origin of each row. With no header to go by, the first row sets the width."""
     lines = ((line, origin) for line, origin in filled_lines(path) if line.strip(f'{DELIMITERS}" '))
     first, origin = next(lines, ("", ""))

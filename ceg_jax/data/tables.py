@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
-from pathlib import Path
 
 from ceg_jax.data.lines import read_lines, tidy
 from ceg_jax.data.sentences import ends_with_stop
 from ceg_jax.errors import UserError
+from ceg_jax.storage import Place
 
 DELIMITERS = ",;\t"
 _HEADER_SEARCH_LINES = 50
@@ -63,7 +63,7 @@ def column_positions(names: Iterable[str]) -> dict[str, int]:
     return positions
 
 
-def read_table(path: Path, required: Sequence[str]) -> Iterator[Row]:
+def read_table(path: Place, required: Sequence[str]) -> Iterator[Row]:
     """Yields the rows under the header, which is the first row that names every required column.
 
     Anything above the header is a title. Empty rows and repeats of the header are skipped.
@@ -102,7 +102,7 @@ def whole_number(row: Row, column: str) -> int:
     return int(match[1])
 
 
-def header_names(path: Path, required: Sequence[str]) -> list[str]:
+def header_names(path: Place, required: Sequence[str]) -> list[str]:
     """The names in the header that has all the required ones, or nothing if there is no such row."""
     names = _closest_header(path, required).names
     return [] if _missing(names, required) else names
@@ -118,7 +118,7 @@ def describe_columns(names: Sequence[str]) -> str:
     return f"{shown} and {len(names) - 10} more" if len(names) > 10 else shown or "nothing"
 
 
-def read_cells(path: Path, delimiter: str, *, skip: int = 0, is_raw: bool = False) -> Iterator[tuple[int, list[str]]]:
+def read_cells(path: Place, delimiter: str, *, skip: int = 0, is_raw: bool = False) -> Iterator[tuple[int, list[str]]]:
     """Yields the number and the cells of each row that is not empty, after the first `skip` rows."""
     lines = read_lines(path)
     # A title is free text, so its quotes need not pair up as strictly as the data's.
@@ -158,14 +158,14 @@ def _repeats_header(cells: list[str], header: _Header, columns: Mapping[str, int
     )
 
 
-def _refuse_data_above(header: _Header, path: Path) -> None:
+def _refuse_data_above(header: _Header, path: Place) -> None:
     rows = csv.reader(read_lines(path), delimiter=header.delimiter, skipinitialspace=True)
     for number, cells in enumerate(islice(rows, header.row - 1), start=1):
         if len(cells) == len(header.names) and sum(map(ends_with_stop, cells)) > 2:
             raise UserError(f"{path}, row {number}: this is data, but the header is in row {header.row}. Move it up.")
 
 
-def _absent_delimiter(path: Path, header: _Header) -> str:
+def _absent_delimiter(path: Place, header: _Header) -> str:
     """A header of one column does not show the delimiter, and a spreadsheet quotes only the one that it uses."""
     fitting = {}
     for delimiter in dict.fromkeys(header.delimiter + DELIMITERS):
@@ -177,7 +177,7 @@ def _absent_delimiter(path: Path, header: _Header) -> str:
     return max(fitting, key=fitting.__getitem__, default=header.delimiter)
 
 
-def _has_raw_quotes(path: Path, header: _Header) -> bool:
+def _has_raw_quotes(path: Place, header: _Header) -> bool:
     """Many programs join cells with tabs and quote nothing. Then each line is a row, and some quote is not CSV's."""
     found = False
     for line in islice(read_lines(path), header.row, None):
@@ -197,7 +197,7 @@ def _missing(names: Sequence[str], required: Sequence[str]) -> list[str]:
     return [name for name in required if column_key(name) not in present]
 
 
-def _closest_header(path: Path, required: Sequence[str]) -> _Header:
+def _closest_header(path: Place, required: Sequence[str]) -> _Header:
     """Finds the early row, and the delimiter, that give most of the required names. Counting commas would guess."""
     head = list(islice(read_lines(path), _HEADER_SEARCH_LINES))
     candidates = []

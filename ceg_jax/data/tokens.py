@@ -12,6 +12,7 @@ import tokenizers
 
 from ceg_jax.data.ragged import Ragged
 from ceg_jax.errors import UserError
+from ceg_jax.storage import Place
 
 BOS, PAD, EOS = 0, 1, 2
 SPECIAL_TOKENS = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
@@ -38,7 +39,7 @@ class Tokenizer:
         self._piece = _WHOLE_TEXT if customised else _WORD
 
     @classmethod
-    def load(cls, folder: Path) -> "Tokenizer":
+    def load(cls, folder: Place) -> "Tokenizer":
         """Reads tokenizer.json, or the vocab.json, merges.txt and added_tokens.json of an older BART."""
         try:
             if (folder / "tokenizer.json").exists():
@@ -86,7 +87,7 @@ def _with_users_tokens_as_words(backend: tokenizers.Tokenizer) -> tokenizers.Tok
     return tokenizers.Tokenizer.from_str(json.dumps(stored))
 
 
-def _older_backend(folder: Path) -> tokenizers.Tokenizer:
+def _older_backend(folder: Place) -> tokenizers.Tokenizer:
     vocabulary = json.loads((folder / "vocab.json").read_bytes())
     lines = (folder / "merges.txt").read_bytes().decode().splitlines()
     pairs = (line.split(" ") for line in lines if line and not line.startswith("#version"))

@@ -5,13 +5,13 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ceg_jax.data.lines import read_lines
 from ceg_jax.errors import UserError
+from ceg_jax.storage import Place
 
 MAX_POINTS = 300  # the paper's recipe takes 180,000 steps
 _CHARTS = (  # stage, key, title
@@ -29,7 +29,7 @@ class Chart:
     curves: Mapping[str, np.ndarray]  # by run: [points, 2] of step and value
 
 
-def read_charts(runs: Mapping[str, Path]) -> list[Chart]:
+def read_charts(runs: Mapping[str, Place]) -> list[Chart]:
     """Returns the charts for which at least one run has figures."""
     curves: dict[tuple[str, str], dict[str, np.ndarray]] = {(stage, key): {} for stage, key, _ in _CHARTS}
     for name, folder in runs.items():
@@ -63,7 +63,7 @@ def draw(chart: Chart, colours: Mapping[str, str]) -> bytes:
     return svg.getvalue()
 
 
-def _read_log(path: Path, keys: Sequence[str]) -> dict[str, list[tuple[float, float]]]:
+def _read_log(path: Place, keys: Sequence[str]) -> dict[str, list[tuple[float, float]]]:
     points: dict[str, list[tuple[float, float]]] = {}
     for number, line in enumerate(read_lines(path) if path.exists() else (), 1):
         try:

@@ -7,14 +7,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from pathlib import Path
 from statistics import fmean
 
+from ceg_jax import storage
 from ceg_jax.data.preview import printable
 from ceg_jax.data.tables import Row, read_table
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.agreement import exact_agreement, ordinal_alpha
 from ceg_jax.evaluation.sheets import COLUMNS, SCALES, Item, Key
+from ceg_jax.storage import Place
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +34,11 @@ class Summary:
     exact_agreement: float | None
 
 
-def read_sheets(paths: Sequence[Path], key: Key) -> list[Ratings]:
+def read_sheets(paths: Sequence[Place], key: Key) -> list[Ratings]:
     """Reads one sheet for each rater."""
     raters = [_read_sheet(path, key) for path in paths]
     for (first, one), (second, other) in combinations(zip(paths, raters, strict=True), 2):
-        if first.samefile(second):
+        if storage.is_same(first, second):
             raise UserError(f"{second} is given twice, which would count as two raters who always agree.")
         if one == other:
             logger.warning("%s and %s hold the very same ratings. Is one a copy of the other?", first, second)
@@ -57,7 +58,7 @@ def summarise(raters: Sequence[Ratings], key: Key, scale: str) -> Summary:
     return Summary(means, len(whole), ordinal_alpha(units), exact_agreement(units))
 
 
-def _read_sheet(path: Path, key: Key) -> Ratings:
+def _read_sheet(path: Place, key: Key) -> Ratings:
     items = {item.id: item for item in key.items}
     origins: dict[str, str] = {}
     ratings: Ratings = {}

@@ -4,12 +4,12 @@ import csv
 import random
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
+from ceg_jax import storage
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.systems import System
 from ceg_jax.evaluation.tables import spreadsheet_text
-from ceg_jax.storage import read_versioned_json, replacing_file, write_json
+from ceg_jax.storage import Place
 
 KEY_FORMAT_VERSION = 1
 SCALES = ("reasonableness", "fluency")
@@ -58,23 +58,23 @@ def draw_key(systems: Sequence[System], stories: int, seed: int) -> Key:
     return Key(names, tuple(items), seed, any(system.is_sample for system in systems))
 
 
-def write_sheet_and_key(key: Key, sheet_path: Path, key_path: Path) -> None:
+def write_sheet_and_key(key: Key, sheet_path: Place, key_path: Place) -> None:
     """Writes both files or neither, and never over a file that exists."""
     if sheet_path.resolve() == key_path.resolve():
         raise UserError(f"The sheet and its key cannot both be {key_path}.")
     for path, loss in ((sheet_path, "may hold ratings"), (key_path, "may be the only key to a sheet")):
         if path.exists():
             raise UserError(f"{path} already exists and {loss}. Choose another name.")
-    write_json(key_path, {"format_version": KEY_FORMAT_VERSION, **asdict(key)})
+    storage.write_json(key_path, {"format_version": KEY_FORMAT_VERSION, **asdict(key)})
     try:
         _write_sheet(key.items, sheet_path)
     except BaseException:
-        key_path.unlink()
+        storage.remove(key_path)
         raise
 
 
-def read_key(path: Path) -> Key:
-    stored = read_versioned_json(path, KEY_FORMAT_VERSION)
+def read_key(path: Place) -> Key:
+    stored = storage.read_versioned_json(path, KEY_FORMAT_VERSION)
     try:
         items = tuple(Item(**item | {"systems": tuple(item["systems"])}) for item in stored["items"])
         return Key(tuple(stored["systems"]), items, stored["seed"], stored["is_sample"])
@@ -82,9 +82,9 @@ def read_key(path: Path) -> Key:
         raise UserError(f"{path} is not a key that `ceg sheet` wrote.") from error
 
 
-def _write_sheet(items: Sequence[Item], path: Path) -> None:
+def _write_sheet(items: Sequence[Item], path: Place) -> None:
     # Without a byte-order mark, Excel reads UTF-8 as the local code page.
-    with replacing_file(path, encoding="utf-8-sig") as file:
+    with storage.replacing_file(path, encoding="utf-8-sig") as file:
         writer = csv.writer(file)
         writer.writerows([line] for line in _INSTRUCTIONS)
         writer.writerow(COLUMNS)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ceg_jax import storage
 from ceg_jax.data.endings import read_prediction_lines, read_predictions
 from ceg_jax.data.preview import printable
 from ceg_jax.data.records import Prediction, Story
 from ceg_jax.errors import UserError
 from ceg_jax.run_folder import FORMAT_VERSION
-from ceg_jax.storage import read_json, read_versioned_json
+from ceg_jax.storage import Place
 
 COPY_NAME = "copy of last sentence"
 
@@ -18,7 +19,7 @@ COPY_NAME = "copy of last sentence"
 @dataclass(frozen=True, slots=True)
 class Location:
     name: str
-    path: Path
+    path: Place
 
     @property
     def is_run(self) -> bool:
@@ -55,7 +56,7 @@ def locate(arguments: Sequence[str]) -> list[Location]:
     taken, locations = set(chosen), []
     for name, path in given:
         if Location(name, path).is_run:
-            read_versioned_json(path / "config.json", FORMAT_VERSION)
+            storage.read_versioned_json(path / "config.json", FORMAT_VERSION)
         if not name:
             name = stem = _shortest_name(_telling_parts(path), unnamed)
             number = 1
@@ -85,17 +86,17 @@ def copy_baseline(like: System) -> System:
     return System(COPY_NAME, copies, like.is_sample)
 
 
-def _name_and_path(argument: str) -> tuple[str, Path]:
+def _name_and_path(argument: str) -> tuple[str, Place]:
     name, separator, rest = argument.partition("=")
     # A path may hold "=" itself, as in runs/lr=1e-4. The shell leaves a "~" after the "=" alone.
-    named = separator and not Path(argument).exists()
-    name, path = (name.strip(), Path(rest).expanduser()) if named else ("", Path(argument))
+    named = separator and "://" not in name and not Path(argument).exists()
+    name, path = (name.strip(), storage.locate(rest)) if named else ("", storage.locate(argument))
     if not (rest if named else argument) or not path.exists():
         raise UserError(f"{argument}: no such file or folder.")
     return name, path
 
 
-def _telling_parts(path: Path) -> tuple[str, ...]:
+def _telling_parts(path: Place) -> tuple[str, ...]:
     """The path's parts, less those that every output shares."""
     path = path.resolve() if path.name in ("", "..") else path.absolute()
     if path.name == "predictions.jsonl":
@@ -121,7 +122,7 @@ def _read_system(location: Location, data: Data | None, limit: int) -> System:
     return System(location.name, predictions, bool(data and data.is_sample) or _scored_on_sample(path))
 
 
-def _endings_file(location: Location) -> Path:
+def _endings_file(location: Location) -> Place:
     path = location.path
     if not path.is_dir():
         return path
@@ -134,9 +135,9 @@ def _endings_file(location: Location) -> Path:
     raise UserError(f"{path} is neither a run nor an output of `ceg evaluate`: it has no predictions.jsonl.")
 
 
-def _scored_on_sample(predictions: Path) -> bool:
+def _scored_on_sample(predictions: Place) -> bool:
     path = predictions.with_name("metrics.json")
-    match read_json(path) if predictions.name == "predictions.jsonl" and path.is_file() else None:
+    match storage.read_json(path) if predictions.name == "predictions.jsonl" and path.is_file() else None:
         case {"settings": {"sample": True}}:
             return True
     return False

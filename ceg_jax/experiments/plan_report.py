@@ -3,12 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 from ceg_jax.evaluation.tables import render_table
 from ceg_jax.experiments.machine import Machine
 from ceg_jax.experiments.planning import Stage
-from ceg_jax.storage import replacing_file, write_json
+from ceg_jax.storage import Place, replacing_file, write_json
 
 NOTES = (
     "These are estimates. Memory is the compiler's plan for one device. The least time has every kernel at the "
@@ -45,7 +44,7 @@ def describe(stages: Sequence[Stage], machine: Machine) -> str:
     )
 
 
-def write_plan(folder: Path, stages: Sequence[Stage], machine: Machine) -> None:
+def write_plan(folder: Place, stages: Sequence[Stage], machine: Machine) -> None:
     for stage in stages:
         with replacing_file(folder / f"{stage.name}.hlo.txt") as file:
             file.write(stage.cost.main.text)

@@ -1,6 +1,7 @@
 """A pretrained BART, from a folder or the hub. Its sizes and tokenizer are read first, and its weights on request."""
 
 import dataclasses
+import fnmatch
 import itertools
 import logging
 from collections.abc import Mapping
@@ -11,12 +12,13 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from ceg_jax import storage
 from ceg_jax.data.tokens import Tokenizer
 from ceg_jax.errors import UserError
 from ceg_jax.model.bart_names import from_torch
 from ceg_jax.model.ceg import Params
 from ceg_jax.model.config import BartConfig, ModelConfig
-from ceg_jax.storage import read_json
+from ceg_jax.storage import Place
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +42,9 @@ class Pretrained:
     @classmethod
     def open(cls, name: str) -> "Pretrained":
         bart = _read_config(_folder_with(name, ["config.json"]) / "config.json", name)
-        return cls(name, bart, Tokenizer.load(_folder_with(name, ["tokenizer.json"], ["vocab.json", "merges.txt"])))
+        older = ["vocab.json", "merges.txt"]
+        folder = _folder_with(name, ["tokenizer.json"], [*older, "added_tokens.json"], older)
+        return cls(name, bart, Tokenizer.load(folder))
 
     def params(self, config: ModelConfig) -> Params:
         """BART's weights, copied into every stack of the model."""
@@ -56,9 +60,10 @@ class Pretrained:
         return from_torch(tensors, _PARTS, config, self.name)
 
 
-def read_tensors(path: Path) -> dict[str, np.ndarray]:
+def read_tensors(path: Place) -> dict[str, np.ndarray]:
     try:
-        return safetensors.numpy.load_file(path)
+        with storage.on_disk(path) as file:
+            return safetensors.numpy.load_file(file)
     except safetensors.SafetensorError as error:
         raise UserError(f"{path} is damaged or incomplete: {error}.") from error
 
@@ -72,10 +77,10 @@ def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes it private, whatever the umask
 
 
-def _read_config(path: Path, name: str) -> BartConfig:
+def _read_config(path: Place, name: str) -> BartConfig:
     if not path.exists():
         raise UserError(f"{name} has no config.json, so it is not a pretrained BART.")
-    stored = read_json(path)
+    stored = storage.read_json(path)
     if stored.get("model_type") != "bart":
         raise UserError(f"{name} is not a BART: its model_type is {stored.get('model_type')!r}.")
     if stored.get("activation_function", "gelu") not in ("gelu", "relu"):
@@ -87,21 +92,21 @@ def _read_config(path: Path, name: str) -> BartConfig:
     )
 
 
-def _weight_files(name: str) -> list[Path]:
+def _weight_files(name: str) -> list[Place]:
     folder = _folder_with(name, ["model.safetensors"], [_SHARD_INDEX])
     if (folder / "model.safetensors").exists() or not (folder / _SHARD_INDEX).exists():
-        return sorted(folder.glob("model*.safetensors"))
+        return [folder / file for file in fnmatch.filter(storage.names(folder), "model*.safetensors")]
     try:
-        shards = sorted(set(read_json(folder / _SHARD_INDEX)["weight_map"].values()))
+        shards = sorted(set(storage.read_json(folder / _SHARD_INDEX)["weight_map"].values()))
     except (AttributeError, KeyError, TypeError) as error:
         raise UserError(f"{folder / _SHARD_INDEX} is damaged: it needs a weight_map of tensors to files.") from error
     return [_folder_with(name, [shard]) / shard for shard in shards]
 
 
-def _folder_with(name: str, *choices: list[str]) -> Path:
+def _folder_with(name: str, *choices: list[str]) -> Place:
     """The user's own folder, or the hub cache's once it holds one of these sets of files."""
-    if Path(name).is_dir():
-        return Path(name)
+    if (folder := storage.locate(name)).is_dir():
+        return folder
     if name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).exists():
         raise UserError(f"{name}: no such folder. A pretrained BART is a folder or a hub name.")
 

@@ -68,13 +68,11 @@ def load_spec(folder: Place) -> ModelSpec:
         hint = f" Did you mean {folder / 'model'}?" if storage.exists(folder / "model" / DESCRIPTION) else ""
         raise UserError(f"{folder} is not a saved model: it has no {DESCRIPTION}.{hint}")
     stored = storage.read_versioned_json(folder / DESCRIPTION, FORMAT_VERSION)
-    with storage.on_disk(folder / "tokenizer.json") as file:
-        tokenizer = Tokenizer.load(file.parent)
     try:
         label_relations = tuple(Relation(**relation) for relation in stored["label_relations"])
         return ModelSpec(
             config=ModelConfig(BartConfig(**stored["bart"]), stored["memory"], stored["teacher"]),
-            tokenizer=tokenizer,
+            tokenizer=Tokenizer.load(folder),
             relations=tuple(relation for relation in label_relations if relation.name in stored["relations"]),
             label_relations=label_relations,
             provenance=stored["provenance"],
@@ -102,8 +100,7 @@ def write_weights(path: Place, params: Params) -> None:
 
 
 def read_weights(path: Place) -> Params:
-    with storage.on_disk(path) as file:
-        return unflatten_dict(read_tensors(file), sep="/")
+    return unflatten_dict(read_tensors(path), sep="/")
 
 
 def _require_finite(params: Params, consequence: str) -> None:

@@ -4,7 +4,6 @@ import functools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from jax.sharding import Mesh
@@ -18,6 +17,7 @@ from ceg_jax.model.config import ModelConfig
 from ceg_jax.model.flops import training_flops
 from ceg_jax.model.saved import ModelSpec, save_model
 from ceg_jax.pipeline.settings import Settings, StageSettings
+from ceg_jax.storage import Place
 from ceg_jax.training import loop
 from ceg_jax.training.ceiling import matmul_ceiling
 from ceg_jax.training.fusion import checked_fusion
@@ -66,8 +66,8 @@ def fit(
     sources: Sequence[Story | KnowledgeRow],
     initial_params: Callable[[], Params],
     *,
-    folder: Path,
-    saved_as: Path,
+    folder: Place,
+    saved_as: Place,
     evaluate: Callable[[Params], dict[str, float]] | None = None,
 ) -> None:
     """Trains in `folder` and saves the model. `sources` are what the examples were made from."""

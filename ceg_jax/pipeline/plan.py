@@ -5,8 +5,8 @@ import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
+from ceg_jax import storage
 from ceg_jax.data.examples import Text
 from ceg_jax.data.knowledge import read_knowledge, without_stories
 from ceg_jax.data.preview import announce, counted
@@ -41,7 +41,7 @@ class Plan:
             "data.stories": texts.fingerprint(stories),
             "data.knowledge": texts.fingerprint(rows),
             "model.relations": texts.fingerprint(map(dataclasses.astuple, self.joint.label_relations)),
-            **{key: weights_fingerprint(Path(folder)) for key, folder in models.items() if folder},
+            **{key: weights_fingerprint(storage.locate(folder)) for key, folder in models.items() if folder},
         }
 
 
@@ -127,7 +127,7 @@ def _joint_spec(
     settings: Settings, relations: tuple[Relation, ...], kept: tuple[Relation, ...], provenance: dict
 ) -> ModelSpec:
     if settings.joint.init:
-        start = load_spec(Path(settings.joint.init))
+        start = load_spec(storage.locate(settings.joint.init))
         bart, tokenizer = start.config.bart, start.tokenizer
     else:
         pretrained = Pretrained.open(settings.model.pretrained)
@@ -143,7 +143,7 @@ def _teacher_spec(settings: Settings, relations: tuple[Relation, ...], sample: b
         provenance = {"sample": sample, "sees_ending": settings.teacher.sees_ending}
         return ModelSpec(config, pretrained.tokenizer, relations, relations, provenance)
 
-    spec = load_spec(Path(settings.teacher.model))
+    spec = load_spec(storage.locate(settings.teacher.model))
     if not spec.config.teacher:
         raise UserError(f"{settings.teacher.model} is a joint model. teacher.model takes a run's teacher/model.")
     if spec.relations != relations:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ceg_jax import sharding, storage
 from ceg_jax.data.examples import Text
+from ceg_jax.data.label_counts import write_counts
 from ceg_jax.data.records import Story
 from ceg_jax.data.stories import SAMPLE_MARK, SPLITS, release_line
 from ceg_jax.decoding.options import DecodeOptions
@@ -56,6 +57,7 @@ def label_stories(plan: Plan, spec: ModelSpec, run: RunFolder) -> None:
 
 
 def _describe_labels(plan: Plan, folder: Place) -> None:
+    write_counts(folder, {f"{split}.txt": len(stories) for split, stories in plan.stories.items()})
     if plan.source.is_sample:
         with storage.replacing_file(folder / SAMPLE_MARK) as file:
             file.write("These are the bundled sample's stories. A run on this folder says so.\n")

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from ceg_jax import Story, load_model
-from tests.tiny import read_lines
+from tests.tiny import read_lines, write_lines
 
 V1 = Path(__file__).parent / "v1"
 TRAIN = ["train", "--config=settings.py", "--workdir=run"]
@@ -53,3 +53,10 @@ def test_a_run_of_a_newer_format_is_refused(ceg, run):
     for command in (TRAIN, ["compare", run]):
         status, _, log = ceg(*command)
         assert status == 2 and "format version 2" in log
+
+
+def test_the_counts_beside_labels_are_read(ceg, run):
+    shutil.copy("label_counts.json", run / "labelled")
+    write_lines(run / "labelled/test.txt", read_lines(run / "labelled/test.txt")[:3])
+    status, _, log = ceg("evaluate", "--predictions=run/test/predictions.jsonl", "--data=run/labelled/test.txt")
+    assert status == 2 and "3 of the 4 stories" in log

@@ -1,9 +1,14 @@
 """The commands and the Python API on gs:// names, which lead to a bucket in memory."""
 
 import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 
 from ceg_jax import UserError, load_model, storage
+from ceg_jax.data.stories import read_stories
+from ceg_jax.model.config import ModelConfig
+from ceg_jax.model.pretrained import Pretrained
 from tests import tiny
 
 
@@ -59,7 +64,41 @@ def test_a_launch_with_other_settings_does_not_displace_the_running_one(ceg, wor
     assert status == 2 and "holds another run" in log and bucket.objects == before
 
 
-def test_a_teacher_is_exported_from_a_bucket_to_a_bucket(ceg, trained, bucket):
+def test_a_teacher_is_exported_within_a_bucket_and_opens_there_as_a_bart(ceg, trained, bucket):
     bucket.upload(trained / "teacher" / "model", "b/teacher")
     assert ceg("export", "--model=gs://b/teacher", "--output=gs://b/bart")[0] == 0
-    assert {"b/bart/config.json", "b/bart/model.safetensors", "b/bart/tokenizer.json"} < bucket.objects.keys()
+    bart, teacher = Pretrained.open("gs://b/bart"), load_model(trained / "teacher" / "model")
+    np.testing.assert_array_equal(bart.params(ModelConfig(bart.bart))["embedding"], teacher.params["embedding"])
+
+
+def test_every_input_of_a_run_may_lie_in_a_bucket(ceg, world, trained, bucket):
+    bucket.upload(world.root, "b/[1]")
+    remote, saved = tiny.World(storage.locate("gs://b/[1]")), "gs://b/[1]/run/teacher/model"
+    status, _, log = ceg(*remote.train("gs://b/[1]/run", {"model.pretrained": world.root / "bart"}))
+    assert status == 0 and "is finished already" in log  # so what it read has the fingerprints of the local files
+    changes = {"data.knowledge": "", "teacher.model": saved, "joint.init": "gs://b/[1]/run/model"}
+    assert ceg(*remote.train("gs://b/again", changes), "--stop_after=labels")[0] == 0
+    assert bucket.objects["b/again/labelled/train.txt"] == (trained / "labelled" / "train.txt").read_bytes()
+    status, _, log = ceg(*remote.train("gs://b/again", {"data.stories": "gs://b/nowhere.csv"}))
+    assert status == 2 and "gs://b/nowhere.csv: no such file" in log
+
+
+def test_tables_and_parquet_are_read_from_a_bucket(bucket, tmp_path):
+    table = pyarrow.table({"text": [" ".join((*story.context, story.ending)) for story in tiny.STORIES]})
+    pyarrow.parquet.write_table(table, tmp_path / "stories.parquet")
+    pyarrow.csv.write_csv(table, tmp_path / "stories.csv")
+    bucket.upload(tmp_path, "b/[1]")
+    for source in ("gs://b/[1]", "gs://b/[1]/stories.parquet", "s3://b/[1]/stories.csv"):
+        assert [story.ending for story in read_stories(source).split("all")] == [s.ending for s in tiny.STORIES]
+
+
+def test_runs_in_a_bucket_are_compared_reported_and_put_on_a_sheet(ceg, trained, bucket):
+    bucket.upload(trained, "b/lr=1")
+    bucket.upload(trained / "test", "b/scores")
+    systems = ["gs://b/lr=1", "mine=gs://b/scores"]
+    status, table, _ = ceg("compare", *systems, "--format=csv")
+    assert status == 0 and [row.split(",")[0] for row in table.splitlines()[1:]] == ["lr=1", "mine"]
+    assert ceg("report", *systems, "--output=gs://b/page.html")[0] == 0
+    assert b"The crowd cheered." in bucket.objects["b/page.html"]
+    assert ceg("sheet", *systems, "--output=gs://b/sheet.csv", "--key=gs://b/key.json")[0] == 0
+    assert b"The crowd cheered." in bucket.objects["b/sheet.csv"] and "b/key.json" in bucket.objects

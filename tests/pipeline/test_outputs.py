@@ -87,3 +87,11 @@ def test_only_the_same_evaluation_continues_and_it_finds_its_own_folder(ceg, eva
     assert "saved in runs/evaluation-1" in ceg(*command)[2] and len(written) == 2
     assert ceg(*command, "--seed=1", "--output=runs/evaluation-1")[0] == 0 and len(written) == 2 + 4
     assert "are in runs/evaluation-1" in ceg(*command)[2] and len(written) == 2 + 4 + 2
+
+
+def test_generate_keeps_earlier_predictions_aside(ceg, trained, output):
+    for story in ("Cy found a coin.", "Ann baked bread."):
+        flags = [f"--story={story}", f"--output={output}", "--max_new_tokens=12"]
+        assert ceg("generate", f"--model={trained / 'model'}", *flags)[0] == 0
+    stories = [tiny.read_lines(folder / "predictions.jsonl")[0]["story"] for folder in (output / "replaced-1", output)]
+    assert stories == [["Cy found a coin."], ["Ann baked bread."]]

@@ -83,6 +83,14 @@ def test_labels_that_were_cut_short_are_finished_again(ceg, world, trained, tmp_
     assert (run / "labelled" / "train.txt").read_bytes() == whole
 
 
+@pytest.mark.parametrize("kept", [0, 3])
+def test_another_run_refuses_labels_that_were_cut_short(ceg, world, trained, tmp_path, kept):
+    labels = shutil.copytree(trained / "labelled", tmp_path / "labelled")
+    tiny.write_lines(labels / "train.txt", tiny.read_lines(labels / "train.txt")[:kept])
+    status, _, log = ceg(*world.train_joint(tmp_path / "run", {"data.stories": labels}))
+    assert status == 2 and f"train.txt was cut short: it has {kept} of the 4 stories" in log
+
+
 def test_labels_that_lack_a_story_in_the_middle_are_refused_and_left_as_they_are(ceg, world, trained, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("test"))
     first, _, *rest = tiny.read_lines(run / "labelled" / "train.txt")

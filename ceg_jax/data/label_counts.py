@@ -1,0 +1,25 @@
+"""How many stories a run labelled, kept beside them: a file that was cut at a line's end looks whole by itself."""
+
+from collections.abc import Mapping
+
+from ceg_jax import storage
+from ceg_jax.errors import UserError
+from ceg_jax.storage import Place
+
+FORMAT_VERSION = 1
+NAME = "label_counts.json"
+
+
+def write_counts(folder: Place, stories_by_file: Mapping[str, int]) -> None:
+    storage.write_json(folder / NAME, {"format_version": FORMAT_VERSION, **stories_by_file})
+
+
+def require_all(file: Place, found: int) -> None:
+    if not storage.exists(counts := file.with_name(NAME)):
+        return
+    expected = storage.read_versioned_json(counts, FORMAT_VERSION).get(file.name)
+    if isinstance(expected, int) and found < expected:
+        raise UserError(
+            f"{file} was cut short: it has {found:,} of the {expected:,} stories that were labelled. Copy it again, "
+            f"or run its run's command again. If it was shortened on purpose, remove {counts}."
+        )

@@ -18,7 +18,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from ceg_jax import sharding, storage
+from ceg_jax import runtime, sharding, storage
 from ceg_jax.errors import UserError
 from ceg_jax.run_folder import checkpoint_steps
 from ceg_jax.storage import Place
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 logging.getLogger("absl").setLevel(logging.CRITICAL)  # orbax logs each failure at length; we report it once
 
 KEPT = 2
+BYTES_READ_AT_ONCE = 2**28
 
 
 class Checkpoints:
@@ -37,7 +38,10 @@ class Checkpoints:
         self._folder = folder
         host = jax.process_index()
         alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-        handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
+        # Training waits for the save, so orbax needs no copy of its own.
+        arrays = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
+        registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, arrays))
+        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, type_handler_registry=registry)
         self._checkpointer = ocp.Checkpointer(handler, multiprocessing_options=alone)
 
     def steps(self) -> list[int]:
@@ -54,7 +58,7 @@ class Checkpoints:
             state, cause = None, ""
             try:
                 with storage.on_disk(self._folder / str(step)) as folder:
-                    state = self._read(folder, abstract)
+                    state = jax.tree.unflatten(jax.tree.structure(abstract), list(self._read(folder, abstract)))
             except Exception as error:  # orbax raises many kinds, by which of its files is hurt
                 cause = _cause(error)
             if failures := [(host, cause) for host, cause in enumerate(sharding.gather(cause)) if cause]:
@@ -86,11 +90,14 @@ class Checkpoints:
                 f"No checkpoint holds that step. Lower {self._folder.parent.name}.learning_rate."
             )
         place = self._folder / str(step)
+        checksum = np.array(sum(map(_bit_sum, jax.tree.leaves(state))) % 2**32, np.uint32)
         try:
             with storage.new_folder(place) as draft:
                 with _plainly_named(draft) as folder:
-                    self._checkpointer.save(folder, {"state": state, "checksum": _checksum(state)}, force=True)
-                self._read(draft, state)
+                    self._checkpointer.save(folder, {"state": state, "checksum": checksum}, force=True)
+                runtime.release_freed_memory()
+                for _ in self._read(draft, state):
+                    pass
         except storage.TakenOver:
             raise
         except Exception as error:  # tensorstore reports a full disk as a ValueError
@@ -102,21 +109,29 @@ class Checkpoints:
             ) from error
         self.prune(KEPT)
 
-    def _read(self, folder: Path, like: TrainState) -> TrainState:
-        """Into this host's memory, so that a device that is full is never taken for a damaged file."""
-        blank = jax.tree.map(lambda array: np.broadcast_to(np.zeros((), array.dtype), array.shape), like)
-        target = ocp.args.StandardRestore({"state": blank, "checksum": np.zeros((), np.uint32)})
-        try:
-            with _plainly_named(folder) as path:
-                stored = self._checkpointer.restore(path, args=target)
-        except Exception:
-            _ignore_abandoned_reads()
-            raise
-        if jax.tree.leaves(jax.tree.map(np.size, stored["state"])) != jax.tree.leaves(jax.tree.map(np.size, blank)):
-            raise ValueError("it holds a model of another size")
-        if _checksum(stored["state"]) != stored["checksum"]:
+    def _read(self, folder: Path, like: TrainState) -> Iterator[np.ndarray]:
+        """Yields the arrays in this host's memory, so that a device that is full is never taken for a damaged file."""
+        # The checksum is leaf 0, as keys are sorted.
+        shapes, tree = jax.tree.flatten({"checksum": np.zeros((), np.uint32), "state": like})
+        shares = np.cumsum([shape.size * shape.dtype.itemsize for shape in shapes]) // BYTES_READ_AT_ONCE
+        as_numpy = jax.tree.unflatten(tree, [ocp.RestoreArgs(restore_type=np.ndarray)] * len(shapes))
+        unexplained = 0
+        for share in np.unique(shares):
+            wanted = jax.tree.unflatten(tree, [0 if own == share else ocp.PLACEHOLDER for own in shares])
+            try:
+                with _plainly_named(folder) as path:
+                    stored = jax.tree.leaves(self._checkpointer.restore(path, item=wanted, restore_args=as_numpy))
+            except Exception:
+                _ignore_abandoned_reads()
+                raise
+            for leaf in np.flatnonzero(shares == share):
+                if stored[leaf].shape != shapes[leaf].shape:
+                    raise ValueError("it holds a model of another size")
+                unexplained += -_bit_sum(stored[leaf]) if leaf else int(stored[leaf])
+                if leaf:
+                    yield stored[leaf]
+        if unexplained % 2**32:
             raise ValueError("its checksum does not match")
-        return stored["state"]
 
     def _set_aside(self, causes: dict[int, str], restored: int) -> None:
         for step, cause in causes.items():
@@ -162,7 +177,5 @@ def _cause(error: Exception) -> str:
     return re.split(r" \[[\w ]+(?:\[\d+\])?=|\n", str(error).strip())[0].rstrip(".") or type(error).__name__
 
 
-def _checksum(state: TrainState) -> np.ndarray:
-    """A wrapping sum of the bits."""
-    sums = [np.ascontiguousarray(array).view(np.uint32).sum(dtype=np.uint32) for array in jax.tree.leaves(state)]
-    return np.asarray(np.sum(sums, dtype=np.uint32))
+def _bit_sum(array: np.ndarray) -> int:
+    return int(np.ascontiguousarray(array).view(np.uint32).sum(dtype=np.uint32))

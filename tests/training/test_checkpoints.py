@@ -20,7 +20,8 @@ def many_arrays(mesh):
     return sharding.place(state, sharding.state_shardings(state, mesh))
 
 
-def test_hundreds_of_sharded_arrays_are_saved_without_a_deadlock_and_restore_on_one_device(tmp_path):
+def test_hundreds_of_sharded_arrays_are_saved_without_a_deadlock_and_restore_on_one_device(tmp_path, monkeypatch):
+    monkeypatch.setattr("ceg_jax.training.checkpoints.BYTES_READ_AT_ONCE", 2**21)  # a third of them
     command = [sys.executable, "-m", "tests.training.test_checkpoints", tmp_path]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"JAX_NUM_CPU_DEVICES": "8"}, check=True, timeout=TIMEOUT)
     expected = many_arrays(sharding.make_mesh())

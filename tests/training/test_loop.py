@@ -97,7 +97,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(job, damage, monkeypa
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_good(job, tmp_path):
-    finalize = ocp.StandardCheckpointHandler.finalize
+    finalize = ocp.PyTreeCheckpointHandler.finalize
 
     def full_at_step_six(handler, directory):
         if "6" in directory.name:
@@ -105,7 +105,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(job, tmp_path):
         finalize(handler, directory)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match=r"No space left.*are intact"):
-        patch.setattr(ocp.StandardCheckpointHandler, "finalize", full_at_step_six)
+        patch.setattr(ocp.PyTreeCheckpointHandler, "finalize", full_at_step_six)
         loop.train(job)
     assert checkpoints(job) == ["2", "4"]
     (tmp_path / "unbroken").mkdir()
@@ -134,7 +134,7 @@ def test_a_run_with_no_readable_checkpoint_stops_and_keeps_its_log(job):
 )
 def test_a_passing_error_is_named_and_costs_no_checkpoint(job, error, cause):
     expected = loop.train(job)
-    failing = mock.patch.object(ocp.StandardCheckpointHandler, "restore", side_effect=error)
+    failing = mock.patch.object(ocp.PyTreeCheckpointHandler, "restore", side_effect=error)
     with failing, pytest.raises(UserError, match=cause):
         loop.train(job)
     assert checkpoints(job) == ["6", "8"]
@@ -152,9 +152,9 @@ def test_a_folder_whose_name_looks_like_a_pattern_holds_readable_checkpoints(job
 
 
 def test_no_older_checkpoint_is_deleted_for_one_that_cannot_be_read_back(job, monkeypatch):
-    finalize = ocp.StandardCheckpointHandler.finalize
+    finalize = ocp.PyTreeCheckpointHandler.finalize
     monkeypatch.setattr(
-        ocp.StandardCheckpointHandler,
+        ocp.PyTreeCheckpointHandler,
         "finalize",
         lambda handler, directory: None if "6" in directory.name else finalize(handler, directory),
     )

@@ -3,11 +3,14 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import jax
+import numpy as np
 import pytest
 
 from ceg_jax import Story, load_model
+from ceg_jax.training.checkpoints import Checkpoints
 from tests.tiny import read_lines, write_lines
 
 V1 = Path(__file__).parent / "v1"
@@ -46,6 +49,27 @@ def test_the_run_continues_from_its_checkpoint(ceg, run):
     assert status == 0 and "Continuing the joint model from step 4" in log and "warning" not in log
     before, now = (load_model(folder / "model").params["embedding"] for folder in (V1 / "run", run))
     assert (before == now).all()
+
+
+def test_the_checkpoint_takes_a_further_step(ceg, run):
+    longer = {"joint.epochs": 5, "joint.evals_per_epoch": 0}
+    record = json.loads((run / "config.json").read_text())
+    (run / "config.json").write_text(json.dumps(record | {"settings": record["settings"] | longer}))
+    for part in ("model", "test"):
+        shutil.rmtree(run / part)
+    restored, restore = [], Checkpoints.restore
+
+    def remembering(*arguments):
+        state = restore(*arguments)
+        restored.append(np.array(state.params["embedding"]))
+        return state
+
+    with mock.patch.object(Checkpoints, "restore", remembering):
+        assert ceg(*TRAIN, *(f"--config.{key}={value}" for key, value in longer.items()))[0] == 0
+    losses = [line["loss"] for line in read_lines(run / "joint" / "metrics.jsonl") if "loss" in line]
+    assert len(losses) == 5 and 0 < losses[4] < losses[3]
+    # Adam moves a weight by about the rate, which has fallen to a fifth of 0.01.
+    assert np.abs(load_model(run / "model").params["embedding"] - restored[0]).max() == pytest.approx(0.002, rel=0.1)
 
 
 def test_a_run_of_a_newer_format_is_refused(ceg, run):

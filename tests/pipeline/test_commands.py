@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import functools
+import io
 import json
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import sacrebleu
 import scipy.stats
 
 from ceg_jax import load_model
+from ceg_jax.cli import main
 from ceg_jax.data.relations import PAPER_RELATIONS
 from ceg_jax.model.ceg import CEG
 from ceg_jax.model.saved import load_params, load_spec, save_model
@@ -50,7 +52,7 @@ def test_also_gives_the_endings_that_each_setting_gives_alone(ceg, world, traine
 
 
 def test_evaluate_gives_the_known_scores_of_grfs_endings(ceg, shared, tmp_path):
-    stories = shared / "data" / "rocstories"
+    stories = shared / "data/rocstories"
     _, table, _ = ceg(
         "evaluate", f"--predictions={stories / 'grf_test_endings.txt'}", f"--data={stories}", f"--output={tmp_path}"
     )
@@ -168,6 +170,12 @@ def test_a_tilde_in_a_flag_is_the_home_folder(ceg, tmp_path, monkeypatch):
 def test_an_empty_flag_is_refused(ceg, flag):
     status, _, log = ceg("evaluate", *flag, "--data=sample")
     assert status == 2 and "--model is empty" in log
+
+
+def test_output_that_the_locale_cannot_encode_is_escaped(trained, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", screen := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(["compare", f"Zoë={trained}"]) == 0
+    assert rb"Zo\xeb" in screen.buffer.getvalue()
 
 
 def test_help_imports_nothing_heavy():

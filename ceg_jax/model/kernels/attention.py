@@ -15,6 +15,7 @@ from ceg_jax.model.dropout import Noise
 from ceg_jax.model.kernels.tiles import Ref, Span, dropout_factor, launch, load, places, store, whole
 
 QUERIES, KEYS = 64, 128  # in a tile
+BACKWARD_QUERIES = 32  # with more, an H100 runs out of registers
 MASKED = -1e30  # finite, so that a row of padding gives no NaN
 
 
@@ -90,7 +91,7 @@ def _backward_kernel(
 
     def add(tile: Array, running: tuple[Array, Array]) -> tuple[Array, Array]:
         d_keys, d_values = running
-        rows = (tile * QUERIES, QUERIES)
+        rows = (tile * BACKWARD_QUERIES, BACKWARD_QUERIES)
         queries, gradient = load(q, rows, width), load(d_mixed, rows, width)
         weights = jnp.exp(_scores(queries, keys, load(mask, rows, columns)) - load(log_totals, rows)[:, None])
         factor = dropout_factor(noise, _index(matrix, mask, rows, columns))
@@ -102,7 +103,7 @@ def _backward_kernel(
         return d_keys + _dot("qk,qd", d_scores, queries), d_values + _dot("qk,qd", dropped, gradient)
 
     start = jnp.zeros(keys.shape), jnp.zeros(keys.shape)
-    d_keys, d_values = jax.lax.fori_loop(0, pl.cdiv(q.shape[0], QUERIES), add, start)
+    d_keys, d_values = jax.lax.fori_loop(0, pl.cdiv(q.shape[0], BACKWARD_QUERIES), add, start)
     store(d_k, d_keys, columns, width)
     store(d_v, d_values, columns, width)
 

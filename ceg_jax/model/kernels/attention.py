@@ -14,8 +14,9 @@ from jax.experimental import pallas as pl
 from ceg_jax.model.dropout import Noise
 from ceg_jax.model.kernels.tiles import Ref, Span, dropout_factor, launch, load, places, store, whole
 
-QUERIES, KEYS = 64, 128  # in a tile
-BACKWARD_QUERIES = 32  # with more, an H100 runs out of registers
+# In a tile. With more, the backward pass overflows an H100's registers.
+QUERIES, BACKWARD_QUERIES = 64, 32
+KEYS = {"bfloat16": 128, "float32": 64}
 MASKED = -1e30  # finite, so that a row of padding gives no NaN
 
 
@@ -45,11 +46,11 @@ def _forward(queries: Array, keys: Array, values: Array, mask: Array, noise: Noi
 def _forward_kernel(q: Ref, k: Ref, v: Ref, mask: Ref, noise: Noise, mixed: Ref, log_totals: Ref) -> None:
     """One tile of queries, against each tile of keys in turn."""
     rows, width, matrix = (pl.program_id(1) * QUERIES, QUERIES), (0, q.shape[1]), _matrix_number()
-    queries = load(q, rows, width)
+    queries, keys = load(q, rows, width), KEYS[k.dtype.name]
 
     def add(tile: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         result, highest, total = running
-        columns = (tile * KEYS, KEYS)
+        columns = (tile * keys, keys)
         scores = _scores(queries, load(k, columns, width), load(mask, rows, columns))
         higher = jnp.maximum(highest, scores.max(axis=1))
         weights, shrink = jnp.exp(scores - higher[:, None]), jnp.exp(highest - higher)
@@ -58,7 +59,7 @@ def _forward_kernel(q: Ref, k: Ref, v: Ref, mask: Ref, noise: Noise, mixed: Ref,
         return result, higher, total * shrink + weights.sum(axis=1)
 
     start = jnp.zeros(queries.shape), jnp.full(QUERIES, MASKED, jnp.float32), jnp.zeros(QUERIES)
-    result, highest, total = jax.lax.fori_loop(0, pl.cdiv(k.shape[0], KEYS), add, start)
+    result, highest, total = jax.lax.fori_loop(0, pl.cdiv(k.shape[0], keys), add, start)
     store(mixed, result / total[:, None], rows, width)
     store(log_totals, highest + jnp.log(total), rows)
 
@@ -67,7 +68,7 @@ def _backward(saved: tuple, gradient: Array) -> tuple[Array, Array, Array, None,
     inputs, mixed, log_totals = saved
     queries, keys = inputs[:2]
     groups, length, heads, width = queries.shape
-    tiles, like_keys = pl.cdiv(keys.shape[1], KEYS), jax.ShapeDtypeStruct(keys.shape, keys.dtype)
+    tiles, like_keys = pl.cdiv(keys.shape[1], KEYS[keys.dtype.name]), jax.ShapeDtypeStruct(keys.shape, keys.dtype)
     share = pl.BlockSpec((None, None, length, None, width), lambda head, tile, group: (tile, group, 0, head, 0))
     query_shares, key_gradient, value_gradient = launch(
         _backward_kernel,
@@ -86,7 +87,8 @@ def _backward_kernel(
 ) -> None:
     """One tile of keys, against each tile of queries in turn. It writes its own share of the queries' gradient."""
     d_q, d_k, d_v = results
-    columns, width, matrix = (pl.program_id(1) * KEYS, KEYS), (0, q.shape[1]), _matrix_number()
+    size = KEYS[k.dtype.name]
+    columns, width, matrix = (pl.program_id(1) * size, size), (0, q.shape[1]), _matrix_number()
     keys, values = load(k, columns, width), load(v, columns, width)
 
     def add(tile: Array, running: tuple[Array, Array]) -> tuple[Array, Array]:

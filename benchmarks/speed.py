@@ -106,19 +106,23 @@ def describe(results: dict[Key, list[Result]], format: str) -> str:
                 f"Matmul, {side}: ceiling {max(rates) / 1e9:,.0f} GFLOP/s, median {statistics.median(rates) / 1e9:,.0f}"
             )
     if ("train", "ours") in best:
-        lines.append(_utilisation(results[best["train", "ours"]], best["train", "ours"][2]))
+        dtype_of_ours = results[best["train", "ours"]][0].dtype
+        alike = [result for found in results.values() for result in found if result.dtype == dtype_of_ours]
+        ceiling = max(rate for result in alike for rate in result.matmul_rates)
+        lines.append(_utilisation(results[best["train", "ours"]], best["train", "ours"][2], ceiling))
     return "\n".join(lines)
 
 
-def _utilisation(found: list[Result], batch_size: int) -> str:
+def _utilisation(found: list[Result], batch_size: int, ceiling: float) -> str:
+    """`ceiling` is that of the faster library."""
     steps = [pair for result in found for pair in zip(result.flops or (), result.seconds, strict=True)]
     rate = statistics.median(flops / seconds for flops, seconds in steps)
     matmuls = [matmul for result in found for matmul in result.matmul_rates]
     waiting = sum(result.input_wait_seconds for result in found) / sum(seconds for _, seconds in steps)
     return (
         f"Our training: {statistics.mean(flops for flops, _ in steps) / batch_size / 1e9:.3g} GFLOP a story at "
-        f"{rate / 1e9:,.0f} GFLOP/s, {rate / max(matmuls):.0%} of the ceiling and "
-        f"{rate / statistics.median(matmuls):.0%} of the median matmul; {waiting:.1%} of the time waiting for input"
+        f"{rate / 1e9:,.0f} GFLOP/s, {rate / ceiling:.0%} of the ceiling, {rate / max(matmuls):.0%} of XLA's and "
+        f"{rate / statistics.median(matmuls):.0%} of XLA's median matmul; {waiting:.1%} of the time waiting for input"
     )
 
 

@@ -15,10 +15,9 @@ ROW_LENGTH = 128
 CONTEXT_TOKENS_PER_STORY = 64
 
 
-def next_size(needed: int, smallest: int = 1) -> int:
-    """The next of ... 16, 20, 24, 28, 32, 40, 48 ...: four sizes to each doubling."""
-    needed = max(needed, smallest)
-    return round_up(needed, 2 ** max(needed.bit_length() - 3, 0))
+def next_size(needed: int) -> int:
+    """The next of ... 16, 18, 20 ... 32, 36, 40 ...: eight sizes to each doubling."""
+    return round_up(max(needed, 1), 2 ** max(needed.bit_length() - 4, 0))
 
 
 def pack_contexts(members: Members, contexts: Ragged, packs: int, stories_per_pack: int) -> Tokens:

@@ -39,13 +39,13 @@ def test_the_tuned_peer_computes_the_twins_losses_and_both_decode():
 
 
 def test_the_speed_table_compares_each_sides_best_batch():
-    def result(seconds):
-        return [Result(seconds, 3, 2e9, "chip", "float32", [1e9] * len(seconds), [1e9, 5e8, 5e8])]
+    def result(seconds, ceiling=1e9):
+        return [Result(seconds, 3, 2e9, "chip", "float32", [1e9] * len(seconds), [ceiling, 5e8, 5e8])]
 
     results = {
         ("train", "ours", 2): result([8]),
         ("train", "ours", 4): result([4, 2, 8]),
-        ("train", "tuned", 4): result([6]),
+        ("train", "tuned", 4): result([6], ceiling=2.5e9),
     }
     text = speed.describe(results, "csv")
     rows = list(csv.DictReader(text.split("\n\n")[0].splitlines()))
@@ -53,7 +53,7 @@ def test_the_speed_table_compares_each_sides_best_batch():
         ("4", "1 (0.5 - 2)", "1.00"),
         ("4", "1.5 (1.5 - 1.5)", "1.50"),
     ]
-    assert "25% of the ceiling and 50% of the median" in text
+    assert "10% of the ceiling, 25% of XLA's and 50% of XLA's median" in text
 
 
 @pytest.mark.long

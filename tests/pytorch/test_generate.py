@@ -51,7 +51,10 @@ def test_our_search_returns_the_tokens_of_transformers(teacher, beams, length_pe
     @jax.jit
     def write(params, prompts):
         context = programs.encode_context(params, contexts, config=spec.config)
-        return programs.write_events(params, context, prompts, config=spec.config, strategy=strategy, release=False)[0]
+        primed, _ = programs.read_prompts(params, context, prompts, config=spec.config)
+        return programs.write_events(
+            params, primed, prompts.items, config=spec.config, strategy=strategy, release=False
+        )[0]
 
     stopped_by_itself = []
     for cap in (2, 10):

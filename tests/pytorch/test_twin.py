@@ -51,15 +51,8 @@ def test_logits_gradients_and_fifty_steps_agree_with_the_twin(memory):
     assert step_losses[-1] < step_losses[0] - 1
 
 
-@pytest.fixture
-def retraced():
-    parity._gradients.clear_cache()
-    yield
-    parity._gradients.clear_cache()
-
-
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_checks_catch_a_fault(fault, monkeypatch, retraced):
+def test_the_checks_catch_a_fault(fault, monkeypatch, traced_anew):
     monkeypatch.setattr(*FAULTS[fault])
     found = misses("states", steps=0)
     print(fault, *found, sep="\n")

@@ -25,7 +25,6 @@ _WHOLE_TEXT = re.compile(r".+", re.DOTALL)
 
 class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        backend = _with_users_tokens_as_words(backend)
         backend.add_special_tokens([token for token in SPECIAL_TOKENS if backend.token_to_id(token) is not None])
         backend.encode_special_tokens = True  # a literal "</s>" in a story is text
         backend.no_padding()
@@ -39,8 +38,11 @@ class Tokenizer:
         self._piece = _WHOLE_TEXT if customised else _WORD
 
     @classmethod
-    def load(cls, folder: Place) -> "Tokenizer":
-        """Reads tokenizer.json, or the vocab.json, merges.txt and added_tokens.json of an older BART."""
+    def load(cls, folder: Place, *, as_trained: bool = False) -> "Tokenizer":
+        """Reads tokenizer.json, or the vocab.json, merges.txt and added_tokens.json of an older BART.
+
+        A saved model's is read `as_trained`: it keeps splitting any token that it split in training.
+        """
         try:
             if (folder / "tokenizer.json").exists():
                 backend = tokenizers.Tokenizer.from_buffer((folder / "tokenizer.json").read_bytes())
@@ -50,7 +52,7 @@ class Tokenizer:
             raise UserError(f"{folder} needs tokenizer.json, or vocab.json and merges.txt: {error}") from error
         if [backend.token_to_id(token) for token in SPECIAL_TOKENS[:3]] != [BOS, PAD, EOS]:
             raise UserError(f"The tokenizer in {folder} is not BART's: <s>, <pad> and </s> must be 0, 1 and 2.")
-        return cls(backend)
+        return cls(backend if as_trained else _with_users_tokens_as_words(backend))
 
     def save(self, folder: Path) -> None:
         (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")

@@ -72,7 +72,7 @@ def load_spec(folder: Place) -> ModelSpec:
         label_relations = tuple(Relation(**relation) for relation in stored["label_relations"])
         return ModelSpec(
             config=ModelConfig(BartConfig(**stored["bart"]), stored["memory"], stored["teacher"]),
-            tokenizer=Tokenizer.load(folder),
+            tokenizer=Tokenizer.load(folder, as_trained=True),
             relations=tuple(relation for relation in label_relations if relation.name in stored["relations"]),
             label_relations=label_relations,
             provenance=stored["provenance"],

@@ -59,6 +59,8 @@ def _cached_examples(plan: Plan, run: RunFolder) -> Examples:
         # Until the first checkpoint a run's settings may still change, and its tokens with them.
         if not checkpoint_steps(run.joint / "checkpoints") or not storage.exists(cache):
             return False
+        if plan.joint.tokenizer.added:  # an earlier release's cache may have these in pieces
+            return False
         with storage.reaching(cache), cache.open("rb") as file:
             return zipfile.is_zipfile(file)
 

@@ -9,7 +9,7 @@ import tokenizers
 from ceg_jax.data.records import Story
 from ceg_jax.data.tokens import EOS, Tokenizer
 from ceg_jax.errors import UserError
-from ceg_jax.model.saved import save_model
+from ceg_jax.model.saved import load_spec, save_model
 from ceg_jax.pipeline import texts
 from tests import tiny
 
@@ -43,6 +43,14 @@ def test_an_added_special_token_is_one_id_and_survives_decoding(backend, tmp_pat
     assert tokenizer.encode([TEXT])[0] == tokenizer.encode_flat([TEXT])[0].tolist() == expected
     assert tokenizer.decode([[*expected, EOS]]) == [TEXT]
     assert tokenizer.decode(tokenizer.encode(["A </s> <mask>"])) == ["A </s> <mask>"]
+
+
+def test_a_saved_model_keeps_the_tokens_that_it_was_trained_on(backend, tmp_path):
+    spec = spec_with(tmp_path, backend.get_vocab_size())
+    save_model(tmp_path / "model", spec, tiny.params(spec.config))
+    assert load_spec(tmp_path / "model").tokenizer.encode([TEXT]) == [backend.encode(TEXT).ids]
+    backend.save(str(tmp_path / "model" / "tokenizer.json"))  # as the first release left it, split in training
+    assert backend.token_to_id("[MALE]") not in load_spec(tmp_path / "model").tokenizer.encode([TEXT])[0]
 
 
 def test_a_prompt_keeps_an_added_token_whole_at_the_end_of_its_sentence(backend, tmp_path):

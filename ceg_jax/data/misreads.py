@@ -70,7 +70,7 @@ _SIGNS = (
     _Sign(
         r'\A(?:".*+(?<=")\n){3}".*+(?<=")',
         "is quoted as a table's cell is, like the sentences before it. Remove the quotes, or add a table's header",
-        habit_from=2,
+        habit_from=None,
         in_real_stories=True,
     ),
     _Sign(rf"^{_NUMBER_OR_ID}", "is a number or an id, and is read as a sentence", habit_from=2),
@@ -124,15 +124,22 @@ def review(stories: Sequence[Story], *, with_endings: bool) -> None:
 def without_repeated_endings(stories: Sequence[Story]) -> list[Story]:
     """Many files hold the whole story beside its ending. Takes the ending out of each such context."""
     contexts = {place: found for place, story in enumerate(stories) if (found := _before_ending(story)) is not None}
-    is_layout, usual = _most(len(contexts), stories), _commonest_length(stories)
-    mended, kept = list(stories), []
+    is_layout, usual = _most(len(contexts), stories), commonest_length(stories)
+    mended, kept, shortened = list(stories), [], []
     for place, context in contexts.items():
         story = stories[place]
         # One story among others of its length may really say a thing twice. Events fix a context's length.
-        if context and story.events is None and (is_layout or len(story.context) > usual):
+        if context and story.events is None and (is_layout or len(story.context) > usual == len(context)):
             mended[place] = replace(story, context=context)
+            if not is_layout:
+                shortened.append(story)
         else:
             kept.append(story)
+    if shortened:
+        logger.warning(
+            f"{shortened[0].origin}: the context ended with the gold ending, which is taken out of it"
+            f"{_share(shortened, stories)}."
+        )
     if kept:
         logger.warning(f"{kept[0].origin}: the context ends with the gold ending{_share(kept, stories)}.")
     return mended
@@ -156,7 +163,7 @@ def _before_ending(story: Story) -> tuple[str, ...] | None:
 
 
 def _review_lengths(stories: Sequence[Story], with_endings: bool) -> None:
-    usual = _commonest_length(stories)
+    usual = commonest_length(stories)
     same = [story for story in stories if len(story.context) == usual]
     if not _most(len(same), stories):
         return
@@ -207,6 +214,6 @@ def _most(count: int, stories: Sequence[Story]) -> bool:
     return 2 * count > len(stories)
 
 
-def _commonest_length(stories: Sequence[Story]) -> int:
+def commonest_length(stories: Sequence[Story]) -> int:
     counts = Counter(len(story.context) for story in stories)
     return max(sorted(counts), key=counts.__getitem__, default=0)

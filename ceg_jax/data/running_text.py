@@ -1,6 +1,7 @@
 """Stories whose sentences we must find ourselves: plain text, a column of text, a typed story."""
 
 import itertools
+import logging
 import re
 from collections.abc import Sequence
 
@@ -12,6 +13,8 @@ from ceg_jax.data.sentences import ends_with_stop, split_sentences
 from ceg_jax.data.story_fields import checked_sentences, checked_story
 from ceg_jax.errors import UserError
 from ceg_jax.storage import Place
+
+logger = logging.getLogger(__name__)
 
 _RULE = re.compile(r"[-=*_#~ ]+")
 _ONE_A_LINE = "Put each whole story on one line, with a full stop and a space, or a tab, between its sentences."
@@ -55,13 +58,16 @@ def _refuse_broken_lines(blocks: Sequence[Sequence[Story]]) -> None:
     cut = [pair for block in blocks for pair in itertools.pairwise(block) if not ends_with_stop(pair[0].context[-1])]
     # A few real stories lack their last full stop, and some files lack them all.
     is_habit = 4 * len(cut) >= lines > 0 and all(ends_with_stop(block[-1].context[-1]) for block in blocks)
+    doubted = False
     for line, following in cut:
         carries_on = following.context[0][0].islower() and not "".join(line.context).islower()
-        if carries_on or (is_habit and 1 < len(line.context) <= USUAL_CONTEXT - 1):
-            raise UserError(
-                f"{line.origin}: the line stops at {line.context[-1][-40:]!r}, and seems to go on in the next. "
-                f"{_ONE_A_LINE}"
-            )
+        message = f"{line.origin}: the line stops at {line.context[-1][-40:]!r}, and seems to go on in the next."
+        make_one_story = len(line.context) + len(following.context) - 1 <= USUAL_CONTEXT + 2
+        if (carries_on and make_one_story) or (is_habit and 1 < len(line.context) <= USUAL_CONTEXT - 1):
+            raise UserError(f"{message} {_ONE_A_LINE}")
+        if carries_on and not doubted:
+            doubted = True
+            logger.warning(f"{message} Both are long enough, so they are read as two stories.")
     sizes = (sum(len(line.context) for line in block) if len(block) > 1 else 0 for block in blocks)
     if len(blocks) > 1 and all(USUAL_CONTEXT - 1 <= size <= USUAL_CONTEXT + 1 for size in sizes):
         raise UserError(

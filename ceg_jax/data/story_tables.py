@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from ceg_jax.data import cloze
-from ceg_jax.data.misreads import USUAL_CONTEXT, refuse_habits
+from ceg_jax.data.misreads import USUAL_CONTEXT, commonest_length, refuse_habits
 from ceg_jax.data.records import Story
 from ceg_jax.data.running_text import whole_story, with_last_as_ending
 from ceg_jax.data.sentences import ends_with_stop, text_key
@@ -35,16 +35,22 @@ def table_stories(rows: Iterable[Row], with_endings: bool, *, editable: bool = T
     else:
         ending = "ending" if "ending" in head[0] else ""
         used = ["text", ending]
-        stories = [_story(row, whole_story(row["text"], row.origin).context, ending, with_endings) for row in rows]
+        stories = [_story(row, _sentences_of_text(row, ending), ending, with_endings) for row in rows]
         if editable:
             refuse_habits(stories)
     lacks_endings = with_endings and stories[0].ending is None
-    _check_unused(head, stories, used, lacks_endings)
+    _check_unused(head, stories, used, lacks_endings, editable)
     return _with_last_as_endings(stories, editable) if lacks_endings else stories
 
 
 def _story(row: Row, context: Sequence[str], ending: str, with_endings: bool) -> Story:
     return checked_story(context, row[ending] if ending else None, row.origin, with_endings and bool(ending))
+
+
+def _sentences_of_text(row: Row, ending: str) -> Sequence[str]:
+    text = row["text"].strip()
+    before = text.removesuffix(row[ending].strip()) if ending else text
+    return whole_story(before if before[-1:].isspace() else text, row.origin).context
 
 
 def _sentence_columns(row: Row, with_endings: bool) -> tuple[list[str], str]:
@@ -67,11 +73,13 @@ def _with_last_as_endings(stories: Sequence[Story], editable: bool) -> list[Stor
     return [with_last_as_ending(story) for story in stories if editable or len(story.context) > 1]
 
 
-def _check_unused(head: Sequence[Row], stories: Sequence[Story], used: Sequence[str], lacks_endings: bool) -> None:
+def _check_unused(
+    head: Sequence[Row], stories: Sequence[Story], used: Sequence[str], lacks_endings: bool, editable: bool
+) -> None:
     for name, row, cell in _unused_text(head, stories, set(map(column_key, used))):
         start = f"{row.origin}: the column {name[:40]!r} holds text ({cell[:60]!r}) and is not read."
-        is_whole = len(stories[0].context) > USUAL_CONTEXT
-        if lacks_endings and (_named_as_ending(name) or not is_whole):
+        is_whole = commonest_length(stories) > USUAL_CONTEXT
+        if lacks_endings and (_named_as_ending(name) or (editable and not is_whole)):
             raise UserError(f"{start} If it holds the endings, name it ending. If not, remove it.")
         logger.warning(f"{start} The stories are from: {', '.join(filter(None, used))}.")
 

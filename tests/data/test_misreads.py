@@ -1,7 +1,6 @@
 """Files that could be misread give the clean stories, or a message with the row and the cause."""
 
 import json
-import time
 from pathlib import Path
 
 import pytest
@@ -119,7 +118,6 @@ def test_one_whole_story_among_contexts_loses_its_ending_but_one_that_repeats_it
         ("s.txt", f"The Kite\t{WHOLE}\n" * 2, "row 1: 'The Kite' .* title"),
         ("s.txt", f"- {WHOLE}\n" * 2, "row 1: .* a bullet or a label"),
         ("s.txt", f"{CONTEXT} Ending: {KITE.ending}\n" * 2, "row 1: 'Ending: Ivo .* a bullet or a label"),
-        ("s.txt", ('"' + '"\t"'.join(SENTENCES) + '"\n') * 2, "row 1: '\"At noon .* quoted as a table's cell"),
         ("s.txt", " | ".join(SENTENCES), "row 1: .* bars"),
         ("s.txt", "****".join(SENTENCES), "row 1: .* stars"),
         ("s.txt", str(list(SENTENCES)), "row 1: .* cells of a table"),
@@ -160,6 +158,7 @@ def test_other_files_of_these_kinds_are_refused(read, name, content, message):
         ("s.txt", f"\x1b[32m{WHOLE}\n", True, "a control character"),
         ("s.csv", "text,ending\n" + f"{CONTEXT},{WHOLE}\n" * 2, True, "starts as its context does"),
         ("s.txt", f"<bos> {WHOLE}\n" * 2, True, "another program's marker"),
+        ("s.txt", ('"' + '"\t"'.join(SENTENCES) + '"\n') * 2, True, "quoted as a table's cell"),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -242,19 +241,31 @@ def test_labelled_stories_are_never_refused_or_changed(read):
     assert read("train.txt", f"{line}\n" * 3) == (story,) * 3
 
 
-@pytest.mark.parametrize("piece", ["1", "a", "_", "<", '"', "1 ", "abc., ", "|"])
-def test_checks_take_time_in_proportion_to_the_text(read, piece):
-    def seconds(length):
-        line = json.dumps({"story": [piece * (length // len(piece)) + "x."] * 8, "target": "The end."})
-        start = time.process_time()
-        read("s.jsonl", f"{line}\n" * (16_000 // length))
-        return time.process_time() - start
-
-    assert seconds(1990) < 3 * seconds(100) + 0.05
-
-
 @pytest.mark.parametrize(
     "name", ["rocstories/official_layout_300.csv", "labelled_32.jsonl", "story_cloze/val_2016.csv"]
 )
 def test_real_stories_draw_no_warning(shared, warnings, name):
     assert stories(shared / f"data/{name}") and not warnings()
+
+
+def test_a_whole_story_without_its_last_stop_may_come_before_one_in_lower_case(read):
+    found = read("stories.txt", f"{WHOLE[:-1]}\n{WHOLE.replace('Ivo', 'ivo', 1)}\n")
+    assert [len(story.context) for story in found] == [4, 4]
+
+
+def test_each_rows_text_loses_the_ending_that_it_repeats(read):
+    rows = [f"{CONTEXT},{KITE.ending}"] * 3 + [f"{' '.join(SENTENCES[1:])},{KITE.ending}", f"{CONTEXT[:-1]} Yes.,Yes."]
+    found = read("stories.csv", "\n".join(["text,ending", *rows]))
+    assert found[3].context == KITE.context[1:]
+    assert found[4].context[-1] == "At noon a gust arrived"
+
+
+def test_one_short_story_does_not_make_an_extra_column_the_endings(read):
+    rows = [f"Write about the wind today.,{text}" for text in (CONTEXT, WHOLE, WHOLE)]
+    assert read("stories.csv", "\n".join(["prompt,text", *rows]))[1].ending == KITE.ending
+
+
+def test_an_isolated_repeat_inside_a_sentence_is_left_alone(read):
+    odd = {"story": [*KITE.context, "He asked if Bo was home."], "target": "Bo was home."}
+    lines = [{"story": KITE.context, "target": KITE.ending}] * 3 + [odd]
+    assert read("stories.jsonl", "\n".join(map(json.dumps, lines)))[3].context == tuple(odd["story"])

@@ -103,7 +103,11 @@ def _score_model(args: argparse.Namespace, given: Place | None) -> dict[Place, d
         try:
             found = score_model(spec, params, selection.stories, drafts, settings)
         except Stopped:
-            log.info("Stopped, with the work so far saved in %s. Run the same command again to continue.", output)
+            log.info(
+                "Stopped, with the work so far saved in %s. Any scores there are from an earlier evaluation. "
+                "Run the same command again to continue.",
+                output,
+            )
             return {}
         sharding.on_lead(lambda: outputs.finish(output / draft, ways))
     return {outputs.subfolder(output, way): metrics for way, metrics in zip(ways, found, strict=True)}

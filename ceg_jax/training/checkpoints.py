@@ -1,7 +1,6 @@
 """Saving and restoring the train state. A checkpoint restores on any mesh.
 
-The lead host writes whole arrays, and each host reads them by itself. So hosts need no disk in common, and one that
-fails leaves none waiting inside orbax.
+The lead host writes whole arrays, and each host reads them by itself: one that fails leaves none waiting in orbax.
 """
 
 import glob

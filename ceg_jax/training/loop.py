@@ -92,12 +92,15 @@ class _Training:
         if restored:
             log.info("Continuing the %s model from step %d.", job.folder.name, self.saved_step)
 
-        self.history = History(job.folder, self.saved_step) if sharding.is_lead() else None
-        if self.history:
+        self.history: History | None = None  # on the lead host alone
+
+        def open_history() -> tuple[list[Line], float | None]:
+            self.history = History(job.folder, self.saved_step)
             stack.callback(self.history.close)
-        earlier = self.history and self.best.candidates(self.history.earlier_dev_lines)
-        self.dev_lines: list[Line] = sharding.gather(earlier)[0]
-        self.watch = Watch(job.folder.name, sharding.gather(self.history and self.history.first_loss)[0])
+            return self.best.candidates(self.history.earlier_dev_lines), self.history.first_loss
+
+        self.dev_lines, first_loss = sharding.on_lead(open_history)
+        self.watch = Watch(job.folder.name, first_loss)
         self.advance = stack.enter_context(progress(job.folder.name, job.batches.steps, "steps", self.saved_step))
         self.profiler = stack.enter_context(ExitStack())
         self.clock = self.saved_at = time.perf_counter()

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-JAX_THAT_KNOWS_THE_OPTIONS = ((0, 10), (0, 11))  # XLA refuses an option that it does not know
+JAX_THAT_KNOWS_THE_OPTIONS = ((0, 10), (0, 11), (0, 12))  # XLA refuses an option that it does not know
 CPU_OPTIONS = {
     # Its library's fused reductions are slower here than XLA's own loops.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",

@@ -54,7 +54,8 @@ def test_each_platform_gets_only_its_own_compiler_options(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "")
     runtime.configure()
     assert not os.environ["XLA_FLAGS"] and not runtime.compiler_options("tpu")
-    assert {name.split("_")[1] for name in runtime.compiler_options("gpu")} == {"gpu"}
+    assert {name.split("_")[1] for name in runtime.GPU_OPTIONS} == {"gpu"}
+    assert runtime.compiler_options("gpu").keys().isdisjoint(runtime.CPU_OPTIONS)
 
 
 TWO_HOSTS = """

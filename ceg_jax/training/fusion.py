@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from ceg_jax import runtime, sharding
 from ceg_jax.model.config import ModelConfig
+from ceg_jax.model.kernels import tiles
 from ceg_jax.model.layers import DecoderLayer
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,10 @@ def planned_fusion(config: ModelConfig, mesh: Mesh) -> ModelConfig:
     bart = config.bart
     widths = (bart.d_model // heads for heads in (bart.encoder_attention_heads, bart.decoder_attention_heads))
     suited = config.compute.precision == "default" and all(width in HEAD_WIDTHS for width in widths)
-    return config.with_fused(suited and sharding.platform_of(mesh) not in ("cpu", "tpu"))
+    wanted = suited and sharding.platform_of(mesh) not in ("cpu", "tpu")
+    if wanted and not tiles.HAS_TRITON:
+        _say_that_triton_is_missing()
+    return config.with_fused(wanted and tiles.HAS_TRITON)
 
 
 def checked_fusion(config: ModelConfig, mesh: Mesh) -> ModelConfig:
@@ -60,6 +64,15 @@ def fused_difference(config: ModelConfig) -> float:
     fused, plain = (jax.device_get(compiled(on, params, x, memory, cotangent, *inputs[2:])) for on in (True, False))
     pairs = zip(fused, plain, strict=True)
     return float(np.max([np.linalg.norm(ours - right) / (np.linalg.norm(right) or 1) for ours, right in pairs]))
+
+
+@functools.cache
+def _say_that_triton_is_missing() -> None:
+    log.warning(
+        "JAX %s cannot build the fused kernels, so a GPU is slower and takes more memory. Install JAX 0.10, as the "
+        "cuda extras do.",
+        jax.__version__,
+    )
 
 
 @functools.cache

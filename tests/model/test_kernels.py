@@ -11,8 +11,11 @@ from ceg_jax import sharding
 from ceg_jax.model import attention
 from ceg_jax.model.ceg import losses
 from ceg_jax.model.config import Compute
+from ceg_jax.model.kernels import tiles
 from ceg_jax.training import fusion
 from tests import tiny
+
+pytestmark = pytest.mark.skipif(not tiles.HAS_TRITON, reason="this JAX has no Triton backend")
 
 
 def config_with(*compute, **bart):
@@ -68,3 +71,12 @@ def test_a_kernel_that_is_wrong_or_refused_falls_back_with_a_notice(kernel, noti
     fusion._fault.cache_clear()
     assert fusion.checked_fusion(config_with(), sharding.make_mesh()).compute.fused == (not notice)
     assert notice in caplog.text and bool(caplog.text) == bool(notice)
+
+
+def test_a_jax_without_triton_takes_the_plain_path_with_a_notice(monkeypatch, caplog):
+    monkeypatch.setattr(sharding, "platform_of", lambda _: "gpu")
+    monkeypatch.setattr(tiles, "HAS_TRITON", False)
+    monkeypatch.setattr(logging.getLogger("ceg_jax"), "propagate", True)
+    fusion._say_that_triton_is_missing.cache_clear()
+    assert not fusion.checked_fusion(config_with(), sharding.make_mesh()).compute.fused
+    assert "cannot build the fused kernels" in caplog.text

@@ -1,5 +1,6 @@
 """What the kernels share. Triton works on tiles whose sides are powers of two, so the edges of arrays are masked."""
 
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -7,10 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 
 from ceg_jax.model.cpu_hints import on_cpu
 from ceg_jax.model.dropout import Noise, kept
+
+HAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None  # until JAX 0.12
+if HAS_TRITON:
+    from jax.experimental.pallas import triton
 
 Ref = Any  # a kernel's view of an array
 Span = tuple[Any, int]  # where a tile starts on one axis, and its size

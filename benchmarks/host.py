@@ -13,14 +13,16 @@ import numpy as np
 
 from benchmarks.flags import listed, positive, run_command
 from benchmarks.job import peak_host_bytes
-from ceg_jax.data.batches import Batches, Division, Packer
-from ceg_jax.data.examples import Examples, Text, tokenise
-from ceg_jax.data.packing import NOTHING
+from ceg_jax.batching.batches import Batches, Division
+from ceg_jax.batching.packing import NOTHING
 from ceg_jax.data.relations import PAPER_RELATIONS
-from ceg_jax.data.stories import read_stories, release_line
+from ceg_jax.data.stories import read_stories
+from ceg_jax.data.story_files import release_line
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.tables import render_table
-from ceg_jax.model.pretrained import Pretrained
+from ceg_jax.families.ceg.examples import Examples, Text, tokenise
+from ceg_jax.families.ceg.packer import EventPacker
+from ceg_jax.families.ceg.pretrained import Pretrained
 
 
 def main() -> None:
@@ -64,7 +66,7 @@ def _write_labelled(data: str, labelled: str, limit: int | None, path: Path) -> 
 
 
 def _batches(examples: Examples, batch_size: int, epochs: int) -> list[str]:
-    batches = Batches(Packer(examples, Division.of(batch_size)), batch_size=batch_size, epochs=epochs, seed=44)
+    batches = Batches(EventPacker(examples, Division.of(batch_size)), batch_size=batch_size, epochs=epochs, seed=44)
     shapes, real, computed, seconds = set(), 0, 0, 0.0
     for step in range(1, batches.steps + 1):
         start = time.perf_counter()

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -19,9 +18,9 @@ MATMULS = 40
 @dataclass(frozen=True)
 class Job:
     side: str  # ours, release-style or tuned
-    task: str  # train, decode, or label, which decodes the events alone
+    task: str  # train, decode, label (the events alone), or a baseline to train
     workload: str  # a saved Examples
-    bart: dict[str, Any]
+    size: str
     batch_size: int
     steps: int
     dtype: str = "float32"

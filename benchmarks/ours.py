@@ -5,55 +5,61 @@ import functools
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from benchmarks import baselines
 from benchmarks.job import MATMULS, Job, Result, peak_host_bytes, serve
+from benchmarks.workload import SIZES
 from ceg_jax import runtime, sharding
-from ceg_jax.data.batches import Batch, Batches, Packer
-from ceg_jax.data.examples import Examples
-from ceg_jax.data.ragged import Ragged, offsets_of, spans
+from ceg_jax.batching.ragged import offsets_of, spans
 from ceg_jax.decoding.options import DecodeOptions
-from ceg_jax.decoding.writer import Writer
-from ceg_jax.model.ceg import Params, losses, param_shapes
-from ceg_jax.model.config import BartConfig, Compute, ModelConfig
-from ceg_jax.model.flops import training_flops
-from ceg_jax.model.products import rounded_weights
+from ceg_jax.experiments.workload import prompts_of, random_weights, untokenised, writer_on
+from ceg_jax.families.base import Family
+from ceg_jax.families.ceg.config import ModelConfig
+from ceg_jax.families.ceg.examples import Examples
+from ceg_jax.families.ceg.family import CegFamily
+from ceg_jax.families.fitting import Setup
+from ceg_jax.nn.compute import Compute
+from ceg_jax.pipeline.config import load_settings
 from ceg_jax.training.ceiling import matmul_rates
 from ceg_jax.training.feed import prefetch
-from ceg_jax.training.fusion import checked_fusion
-from ceg_jax.training.state import Recipe, initial_state
-from ceg_jax.training.step import Programs, divide, make_step
+from ceg_jax.training.state import initial_state
+from ceg_jax.training.step import Programs
 
 STEPS_OF_A_REAL_RUN = 1000  # the shapes are those that a run of this length would choose
 
 
 def run(job: Job) -> Result:
-    config = ModelConfig(BartConfig(**job.bart), compute=Compute(job.dtype, remat=job.remat))
+    compute, examples = Compute(job.dtype, remat=job.remat), Examples.load(Path(job.workload))
     mesh = sharding.make_mesh(job.fsdp, jax.devices()[: job.devices])
-    examples = Examples.load(Path(job.workload))
-    return (_train if job.task == "train" else _decode)(job, checked_fusion(config, mesh), examples, mesh)
+    if job.task in baselines.RECIPES:
+        spec = baselines.spec(job.task, job.size).with_compute(compute)
+        return _train(job, spec, baselines.pairs(examples, spec), mesh)
+    ceg = untokenised(ModelConfig(SIZES[job.size], compute=compute)).fused(mesh)
+    return (_train if job.task == "train" else _decode)(job, ceg, examples, mesh)
 
 
-def _train(job: Job, config: ModelConfig, examples: Examples, mesh: Mesh) -> Result:
-    division = divide(examples, job.batch_size, mesh, job.micro_batch_size)
-    packer, steps = Packer(examples, division), STEPS_OF_A_REAL_RUN
-    shapes = Batches(packer, batch_size=job.batch_size, epochs=steps, seed=0, max_steps=steps).shapes
-    stories, recipe = job.stories(len(examples)), Recipe(4e-5, steps)
-    state = initial_state(_random_params(config), recipe, mesh)
-    update = Programs(make_step(functools.partial(losses, config), recipe, mesh, micro_batches=division.micro_batches))
+def _train(job: Job, spec: Family, examples: Any, mesh: Mesh) -> Result:
+    steps: dict[str, Any] = dict.fromkeys(("epochs", "max_steps"), STEPS_OF_A_REAL_RUN)
+    stage = load_settings(job.task if job.task in baselines.RECIPES else "joint", {}).joint
+    stage = dataclasses.replace(stage, batch_size=job.batch_size, micro_batch_size=job.micro_batch_size, **steps)
+    setup = Setup.of(spec, stage, examples, mesh, seed=0)
+    packer, shapes, stories = setup.batches.packer, setup.batches.shapes, job.stories(len(examples))
+    state, update = initial_state(random_weights(spec), setup.recipe, mesh), Programs(setup.step())
     requests = sharding.place_by_pack(np.zeros((mesh.size, 2), np.int32), mesh)
 
-    def build(step: int) -> Batch:
+    def build(step: int) -> Any:
         return sharding.place_by_pack(packer.batch(stories[step], shapes), mesh)
 
     compile_seconds = sum(
         _seconds(functools.partial(update.for_inputs, state, build(step), requests)) for step in range(job.steps)
     )
     state, _ = jax.block_until_ready(update(state, build(0), requests))
-    rates, seconds, waits = matmul_rates(config.compute, MATMULS), [], []
+    rates, seconds, waits = matmul_rates(spec.compute, MATMULS), [], []
     batches = prefetch(build, [0, *range(job.steps)])
     next(batches)
     for _ in range(job.steps):
@@ -62,27 +68,18 @@ def _train(job: Job, config: ModelConfig, examples: Examples, mesh: Mesh) -> Res
         waits.append(time.perf_counter() - start)
         state, _ = jax.block_until_ready(update(state, batch, requests))
         seconds.append(time.perf_counter() - start)
-    flops = [training_flops(config, packer.batch(step, shapes)) for step in stories]
+    flops = [spec.flops(packer.batch(step, shapes)) for step in stories]
     return Result(seconds, compile_seconds, _peak_bytes(), _device(), job.dtype, flops, rates, sum(waits))
 
 
-def _decode(job: Job, config: ModelConfig, examples: Examples, mesh: Mesh) -> Result:
+def _decode(job: Job, spec: CegFamily, examples: Examples, mesh: Mesh) -> Result:
     options = DecodeOptions(beams=job.beams, event_beams=job.beams, samples=job.samples)
-    params = jax.device_put(_random_params(config), jax.NamedSharding(mesh, jax.P()))
-    writer = Writer(config, rounded_weights(params, config.compute), options, mesh, job.batch_size)
+    writer = writer_on(mesh, spec.config, random_weights(spec), options, job.batch_size)
 
     def write(stories: np.ndarray) -> None:
         events = spans(offsets_of(examples.event_counts)[stories], examples.event_counts[stories])
-        lengths = examples.prompt_lengths[events]
-        prompts = Ragged(examples.events.values[spans(examples.events.offsets[events], lengths)], offsets_of(lengths))
-        chosen = dataclasses.replace(
-            examples,
-            contexts=examples.contexts.take(stories),
-            events=prompts,
-            prompt_lengths=lengths,
-            event_counts=examples.event_counts[stories],
-        )
-        reading = writer.write_events(chosen, examples.events.lengths(events) - lengths)
+        prompts = prompts_of(examples, stories)
+        reading = writer.write_events(prompts, examples.events.lengths(events) - prompts.prompt_lengths)
         if job.task == "decode":
             writer.write_endings(reading, writer.remember(reading), examples.endings.lengths(stories) - 2)
 
@@ -90,14 +87,6 @@ def _decode(job: Job, config: ModelConfig, examples: Examples, mesh: Mesh) -> Re
         [_seconds(functools.partial(write, step)) for step in job.stories(len(examples))] for _ in range(2)
     )
     return Result(second, max(sum(first) - sum(second), 0), _peak_bytes(), _device(), job.dtype)
-
-
-def _random_params(config: ModelConfig) -> Params:
-    random = np.random.default_rng(0)
-    return jax.tree.map_with_path(
-        lambda path, shape: 0.02 * random.standard_normal(shape.shape, np.float32) + (path[-1].key == "scale"),
-        param_shapes(config),
-    )
 
 
 def _seconds(work: Callable[[], object]) -> float:

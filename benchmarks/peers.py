@@ -11,9 +11,12 @@ import torch
 from torch import Tensor, nn
 from transformers import BartConfig, DynamicCache, EncoderDecoderCache
 
+from benchmarks import baselines
+from benchmarks.baseline_twins import Gpt2Twin, PaddedPairs, Seq2SeqTwin
 from benchmarks.job import MATMULS, Job, Result, peak_host_bytes, serve
-from ceg_jax.data.examples import Examples
-from ceg_jax.pytorch.twin import UNLABELLED, Padded, Twin, TwinBatch, mean_losses
+from benchmarks.workload import SIZES
+from ceg_jax.families.ceg.examples import Examples
+from ceg_jax.families.ceg.pytorch.twin import UNLABELLED, Padded, Twin, TwinBatch, mean_losses
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -47,27 +50,27 @@ class Tuned(Twin):
 def run(job: Job) -> Result:
     tuned, on_gpu = job.side == "tuned", DEVICE == "cuda"
     torch.set_float32_matmul_precision("high" if on_gpu else "highest")
-    config = BartConfig(**job.bart, attn_implementation="sdpa" if tuned else "eager")
-    twin = (Tuned if tuned else Twin)(config, "states").to(DEVICE)
     dtype = job.dtype if tuned else "float32"
     autocast = functools.partial(torch.autocast, DEVICE, torch.bfloat16, enabled=dtype == "bfloat16")
-    examples = Examples.load(Path(job.workload))
-    batches = [padded_batch(examples, stories) for stories in job.stories(len(examples))]
+    twin, batches = (_baseline if job.task in baselines.RECIPES else _ceg)(job, Examples.load(Path(job.workload)))
+    twin.to(DEVICE)
 
-    if job.task == "train":
+    if job.task in ("train", *baselines.RECIPES):
         optimiser = torch.optim.AdamW(twin.parameters(), 4e-5, weight_decay=0, fused=tuned)
-        forward = torch.compile(twin, dynamic=True) if tuned and on_gpu else twin
+        forward = torch.compile(twin, dynamic=True) if tuned and on_gpu and job.task == "train" else twin
 
-        def work(batch: TwinBatch) -> None:
+        def work(batch: Any) -> None:
             with autocast():
-                loss = sum(mean_losses(forward(batch)).values())
-            loss.backward()  # type: ignore[union-attr]
+                loss: Any = sum(mean_losses(forward(batch)).values()) if job.task == "train" else forward(batch)
+            loss.backward()
+            if job.task in baselines.RECIPES:
+                nn.utils.clip_grad_norm_(twin.parameters(), baselines.RECIPES[job.task][1])
             optimiser.step()
             optimiser.zero_grad()
     else:
         twin.eval()
 
-        def work(batch: TwinBatch) -> None:
+        def work(batch: Any) -> None:
             with torch.inference_mode(), autocast():
                 decode(twin, batch, with_ending=job.task == "decode")
 
@@ -82,6 +85,23 @@ def run(job: Job) -> Result:
         dtype="tf32" if on_gpu and dtype == "float32" else dtype,
         matmul_rates=_matmul_rates(dtype) if job.task == "train" else (),
     )
+
+
+def _ceg(job: Job, examples: Examples) -> tuple[Any, list[Any]]:
+    tuned = job.side == "tuned"
+    config = BartConfig(**vars(SIZES[job.size]), attn_implementation="sdpa" if tuned else "eager")
+    batches = [padded_batch(examples, stories) for stories in job.stories(len(examples))]
+    return (Tuned if tuned else Twin)(config, "states"), batches
+
+
+def _baseline(job: Job, examples: Examples) -> tuple[Any, list[Any]]:
+    spec = baselines.spec(job.task, job.size)
+    twin = Gpt2Twin(vars(baselines.GPT2_SIZES[job.size])) if job.task == "gpt2" else Seq2SeqTwin(**vars(spec.options))
+    twin.tuned, pairs, batches = job.side == "tuned", baselines.pairs(examples, spec), []
+    for stories in job.stories(len(pairs)):
+        contexts, endings = ([part[story].tolist() for story in stories] for part in (pairs.contexts, pairs.endings))
+        batches.append(PaddedPairs(*(part.to(DEVICE) for part in PaddedPairs.of(contexts, endings, pairs.end))))
+    return twin, batches
 
 
 def padded_batch(examples: Examples, stories: np.ndarray) -> TwinBatch:

@@ -5,7 +5,6 @@ Each launch appends to one CSV, which `python -m benchmarks.plot` draws.
 
 import argparse
 import csv
-import dataclasses
 import itertools
 import statistics
 import sys
@@ -19,7 +18,7 @@ from benchmarks.flags import listed, positive, run_command
 from benchmarks.job import Failed, Job, Result, backend, measure
 from ceg_jax.cli.model_flags import add_cluster_flags, start_jax
 from ceg_jax.errors import UserError
-from ceg_jax.model.config import DTYPES
+from ceg_jax.nn.compute import DTYPES
 
 SETTINGS = ("device", "size", "dtype", "remat", "micro_batch_size", "fsdp", "hosts", "devices", "batch_size")
 FIGURES = ("stories_per_second", "step_seconds", "fastest", "slowest", "utilisation", "compile_seconds", "peak_gb")
@@ -57,7 +56,7 @@ def main() -> None:
                 for batch_size in sorted({*args.batch_sizes, *(share * devices for share in shares)}):
                     settings = {"dtype": dtype, "fsdp": fsdp, "devices": devices, "batch_size": batch_size}
                     settings |= {"remat": args.remat, "micro_batch_size": args.micro_batch_size}
-                    job = Job("ours", "train", str(path), dataclasses.asdict(bart), steps=args.steps, **settings)
+                    job = Job("ours", "train", str(path), size, steps=args.steps, **settings)
                     try:
                         row = _figures(job, run(job, Path(scratch)))
                     except Failed as error:

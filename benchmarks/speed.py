@@ -11,12 +11,12 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks import workload
+from benchmarks import baselines, workload
 from benchmarks.flags import listed, positive, run_command
 from benchmarks.job import Failed, Job, Result, backend, measure
 from ceg_jax.evaluation.tables import FORMATS, render_table
-from ceg_jax.model.config import DTYPES
-from ceg_jax.pytorch import is_installed
+from ceg_jax.families.ceg.pytorch import is_installed
+from ceg_jax.nn.compute import DTYPES
 
 SIDES = ("ours", "release-style", "tuned")
 TASKS = {
@@ -25,6 +25,7 @@ TASKS = {
     "label": {"task": "label"},
     "beams": {"task": "decode", "beams": 4},
     "samples": {"task": "decode", "samples": 16},
+    **{name: {"task": name} for name in baselines.RECIPES},
 }
 OURS_ALONE = ("beams", "samples")
 CPU_BATCH_SIZES = [4]
@@ -37,13 +38,14 @@ def main() -> None:
     args = _parser().parse_args()
     on_cpu = backend()[0] == "cpu"
     dtype = args.dtype or ("float32" if on_cpu else "bfloat16")
-    sizes = args.batch_sizes or (CPU_BATCH_SIZES if on_cpu else ACCELERATOR_BATCH_SIZES)
+    usual = CPU_BATCH_SIZES if on_cpu else ACCELERATOR_BATCH_SIZES
+    sizes = {t: args.batch_sizes or (baselines.RECIPES[t][:1] if t in baselines.RECIPES else usual) for t in args.tasks}
     steps, sides = args.steps or (1 if on_cpu else 8), args.sides
     if sides != ["ours"] and not is_installed("torch", "transformers"):
         print("The peers are skipped: they need PyTorch and transformers.", file=sys.stderr)
         sides = ["ours"]
     bart = workload.SIZES[args.size]
-    keys = [(t, s, n) for t in args.tasks for n in sizes for s in sides if s == "ours" or t not in OURS_ALONE]
+    keys = [(t, s, n) for t in args.tasks for n in sizes[t] for s in sides if s == "ours" or t not in OURS_ALONE]
 
     results: dict[Key, list[Result]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
@@ -51,7 +53,7 @@ def main() -> None:
         workload.load(args.data, args.pretrained, bart).save(path)
         for round_ in range(args.rounds):
             for task, side, size in list(keys):
-                job = Job(side, "train", str(path), dataclasses.asdict(bart), size, steps, dtype)
+                job = Job(side, "train", str(path), args.size, size, steps, dtype)
                 job = dataclasses.replace(job, micro_batch_size=args.micro_batch_size, **TASKS[task])  # type: ignore[arg-type]
                 try:
                     results[task, side, size].append(result := measure(job, Path(scratch)))
@@ -129,10 +131,12 @@ def _utilisation(found: list[Result], batch_size: int, ceiling: float) -> str:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     workload.add_flags(parser)
-    parser.add_argument("--size", choices=workload.SIZES, default="base", help="of BART (%(default)s)")
+    parser.add_argument("--size", choices=workload.SIZES, default="base", help="of each model (%(default)s)")
     parser.add_argument("--tasks", type=listed(str, TASKS), default=list(TASKS), help=f"of {','.join(TASKS)}")
     parser.add_argument("--sides", type=listed(str, SIDES), default=list(SIDES), help=f"of {','.join(SIDES)}")
-    parser.add_argument("--batch_sizes", type=listed(positive), help="each side's best is shown (CPU: 4; 16,64,128)")
+    parser.add_argument(
+        "--batch_sizes", type=listed(positive), help="each side's best is shown (CPU: 4; 16,64,128; a baseline's own)"
+    )
     parser.add_argument("--micro_batch_size", type=positive, default=0, help="ours, as joint.micro_batch_size")
     parser.add_argument("--dtype", choices=DTYPES, help="of ours and tuned (CPU: float32; bfloat16)")
     parser.add_argument("--rounds", type=positive, default=3, help="(%(default)s)")

@@ -4,13 +4,13 @@ import argparse
 
 import numpy as np
 
-from ceg_jax.data.examples import Examples, Text, tokenise
 from ceg_jax.data.relations import PAPER_RELATIONS
 from ceg_jax.data.stories import check_event_counts, read_stories
 from ceg_jax.errors import UserError
 from ceg_jax.experiments.workload import synthetic
-from ceg_jax.model.config import BartConfig
-from ceg_jax.model.pretrained import Pretrained
+from ceg_jax.families.ceg.examples import Examples, Text, tokenise
+from ceg_jax.families.ceg.pretrained import Pretrained
+from ceg_jax.nn.bart.config import BartConfig
 
 SIZES = {
     "tiny": BartConfig(512, 32, 1, 1, 2, 2, 64, 64),

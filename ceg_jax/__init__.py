@@ -7,20 +7,36 @@ if TYPE_CHECKING:
     from ceg_jax.data.records import Prediction, Story
     from ceg_jax.errors import UserError
     from ceg_jax.evaluation.metrics import score_endings
+    from ceg_jax.families.simple import SimpleFamily
+    from ceg_jax.nn.loss import Term, token_loss
     from ceg_jax.pipeline.api import Model, load_model
     from ceg_jax.pipeline.config import load_config
 
-__all__ = ["Model", "Prediction", "Story", "UserError", "load_config", "load_model", "score_endings"]
+__all__ = [
+    "Model",
+    "Prediction",
+    "SimpleFamily",
+    "Story",
+    "Term",
+    "UserError",
+    "load_config",
+    "load_model",
+    "score_endings",
+    "token_loss",
+]
 
 # Imported on first use, so that `ceg --help` does not wait for JAX.
 _HOMES = {
     "Model": "pipeline.api",
     "Prediction": "data.records",
+    "SimpleFamily": "families.simple",
     "Story": "data.records",
+    "Term": "nn.loss",
     "UserError": "errors",
     "load_config": "pipeline.config",
     "load_model": "pipeline.api",
     "score_endings": "evaluation.metrics",
+    "token_loss": "nn.loss",
 }
 
 

@@ -10,7 +10,7 @@ from ceg_jax import storage
 from ceg_jax.errors import UserError
 from ceg_jax.storage import Place
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORDED_PACKAGES = ("ceg-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "numpy")
 
 
@@ -67,7 +67,13 @@ class RunFolder:
     def lock(self) -> AbstractContextManager[None]:
         return storage.lock(self.root, f"Another run is writing {self.root}. Wait for it, or choose another --workdir.")
 
-    def check(self, settings: dict[str, Any], fingerprints: dict[str, str], is_harmless: Callable[[str], bool]) -> None:
+    def check(
+        self,
+        settings: dict[str, Any],
+        defaults: dict[str, Any],
+        fingerprints: dict[str, str],
+        is_harmless: Callable[[str], bool],
+    ) -> None:
         """Refuses a folder that holds work done with other settings or other data. Settings are keyed "a.b"."""
         if not storage.exists(self.record):
             for part in self.parts:
@@ -78,7 +84,7 @@ class RunFolder:
         if not self._holds_work():
             return
         differences = {}
-        for key, before in stored["settings"].items():
+        for key, before in (defaults | stored["settings"]).items():
             if key in stored["data"] and key in fingerprints:
                 if stored["data"][key] != fingerprints[key]:
                     differences[key] = f"the contents of {key} differ"

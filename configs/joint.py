@@ -1,6 +1,10 @@
 """The paper's recipe, and the default of every key. docs/configuration.md explains each."""
 
+import dataclasses
+
 from ml_collections import ConfigDict, config_dict
+
+from ceg_jax.decoding.options import DecodeOptions
 
 
 def get_config() -> ConfigDict:
@@ -8,6 +12,7 @@ def get_config() -> ConfigDict:
         {
             "seed": 44,
             "model": {
+                "family": "ceg",
                 "pretrained": "facebook/bart-base",
                 "memory": "states",
                 "relations": "",
@@ -34,6 +39,7 @@ def get_config() -> ConfigDict:
                 "batch_size": 4,
                 "micro_batch_size": 0,
                 "learning_rate": 1e-4,
+                "schedule": "linear",
                 "warmup_ratio": 0.06,
                 "clip_norm": 1.0,
                 "checkpoint_every": 5000,
@@ -45,24 +51,14 @@ def get_config() -> ConfigDict:
                 "batch_size": 4,
                 "micro_batch_size": 0,
                 "learning_rate": 4e-5,
+                "schedule": "linear",
                 "warmup_ratio": 0.0,
                 "clip_norm": 0.0,
                 "checkpoint_every": 5000,
                 "evals_per_epoch": 4,
+                "select_by": "bleu_1",
             },
-            "decode": {
-                "beams": 1,
-                "event_beams": 1,
-                "length_penalty": 1.0,
-                "no_repeat_ngram": 0,
-                "max_new_tokens": 50,
-                "samples": 0,
-                "top_p": 0.9,
-                "temperature": 1.0,
-                "seed": 0,
-                "batch_size": 0,
-                "release_positions": False,
-            },
+            "decode": dataclasses.asdict(DecodeOptions()),
             "mesh": {"fsdp": 1},
             "log": {"profile_steps": ""},
         }

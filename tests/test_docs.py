@@ -6,15 +6,13 @@ import shlex
 import pytest
 
 from ceg_jax.cli import COMMANDS
+from ceg_jax.families.registry import SHIPPED_FAMILIES
 from ceg_jax.pipeline.config import load_settings
 from tests import tiny
+from tests.pages import blocks
 from tests.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
 def test_the_api_examples_run(trained, tmp_path, monkeypatch):
@@ -56,7 +54,7 @@ def test_the_how_to_trains_with_three_relations_of_ones_own(ceg, tmp_path, monke
 
 def test_every_key_and_command_is_documented():
     text = "".join(page.read_text() for page in PAGES)
-    for key in load_settings("joint", {}).flat():
+    for key in {key for name in SHIPPED_FAMILIES for key in load_settings("joint", {"model.family": name}).flat()}:
         name = key.rpartition(".")[2]
         assert any(spelling in text for spelling in (f"`{key}`", f"| `{name}`", f"`--{name}`")), key
     assert all(f"ceg {command}" in text for command in COMMANDS)

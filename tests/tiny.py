@@ -8,14 +8,17 @@ import jax
 import numpy as np
 import tokenizers
 
-from ceg_jax.data.batches import Division, Packer
+from ceg_jax.batching.batches import Division
 from ceg_jax.data.records import Relation, Story
-from ceg_jax.data.tokens import SPECIAL_TOKENS, Tokenizer
-from ceg_jax.model.ceg import param_shapes
-from ceg_jax.model.config import BartConfig, ModelConfig
-from ceg_jax.model.saved import ModelSpec
-from ceg_jax.pipeline import texts
-from ceg_jax.pytorch.bart_folder import export_bart
+from ceg_jax.families.ceg import texts
+from ceg_jax.families.ceg.config import ModelConfig
+from ceg_jax.families.ceg.family import CegFamily
+from ceg_jax.families.ceg.model import param_shapes
+from ceg_jax.families.ceg.packer import EventPacker
+from ceg_jax.families.ceg.pytorch.bart_folder import export_bart
+from ceg_jax.families.ceg.tokens import BartTokenizer
+from ceg_jax.nn.bart.config import BartConfig
+from ceg_jax.nn.tensors import write_tensors
 
 RELATIONS = (
     Relation("wants", "mind", "before <sentence> they want"),
@@ -42,18 +45,20 @@ BART = BartConfig(512, 32, 1, 1, 2, 4, 48, 64, 64)  # encoder and decoder differ
 
 
 def tokenizer():
+    return BartTokenizer(byte_pairs(BartTokenizer.SPECIAL_TOKENS))
+
+
+def byte_pairs(special):
     backend = tokenizers.ByteLevelBPETokenizer()
     words = [text for story in STORIES for text in (*story.context, story.ending, *story.events)]
     words += [relation.prompt for relation in RELATIONS]
-    backend.train_from_iterator(
-        [*words, *(f" {text}" for text in words)], BART.vocab_size, 1, False, list(SPECIAL_TOKENS)
-    )
-    return Tokenizer(tokenizers.Tokenizer.from_str(backend.to_str()))
+    backend.train_from_iterator([*words, *(f" {text}" for text in words)], BART.vocab_size, 1, False, list(special))
+    return tokenizers.Tokenizer.from_str(backend.to_str())
 
 
 def spec(memory="states", teacher=False, **bart):
     config = ModelConfig(dataclasses.replace(BART, **bart), memory, teacher)
-    return ModelSpec(config, tokenizer(), RELATIONS if config.writes_events else (), RELATIONS)
+    return CegFamily(config, tokenizer(), RELATIONS if config.writes_events else (), RELATIONS)
 
 
 def params(config, scale=0.3):
@@ -70,9 +75,39 @@ def write_bart(folder, **sizes):
     export_bart(teacher, params(teacher.config, scale=0.05), folder)
 
 
+def write_gpt2(folder, scale=0.05, layers=1, width=32):
+    """Under transformers' names."""
+    folder.mkdir(parents=True)
+    backend, random = byte_pairs(["<|endoftext|>"]), np.random.default_rng(0)
+    backend.save(str(folder / "tokenizer.json"))
+    sizes = {"vocab_size": backend.get_vocab_size(), "n_positions": 64, "n_embd": width, "n_layer": layers, "n_head": 2}
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "gpt2", "bos_token_id": 0, "eos_token_id": 0} | sizes)
+    )
+    within = {
+        "ln_1": (),
+        "ln_2": (),
+        "attn.c_attn": (1, 3),
+        "attn.c_proj": (1, 1),
+        "mlp.c_fc": (1, 4),
+        "mlp.c_proj": (4, 1),
+    }
+    parts = {"ln_f": ()} | {f"h.{n}.{name}": shape for n in range(layers) for name, shape in within.items()}
+    shapes = {"wte.weight": (sizes["vocab_size"], width), "wpe.weight": (64, width)}
+    for name, multiples in parts.items():
+        shape = [width * multiple for multiple in multiples or (1,)]
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    tensors = {
+        f"transformer.{name}": scale * random.standard_normal(shape, np.float32) + ("ln_" in name and "weight" in name)
+        for name, shape in shapes.items()
+    }
+    write_tensors(folder / "model.safetensors", tensors)
+    return folder
+
+
 def batch(model, stories=STORIES, division=None, shapes=()):
     examples = texts.examples_of(texts.for_training(stories, model), model)
-    packer = Packer(examples, division or Division.of(len(stories)), with_text=model.config.reads_text)
+    packer = EventPacker(examples, division or Division.of(len(stories)), with_text=model.config.reads_text)
     return packer.batch(np.arange(len(stories)), shapes)
 
 

@@ -15,7 +15,7 @@ from ceg_jax import storage
 from ceg_jax.errors import UserError
 
 COMMANDS = {
-    "train": "train the teacher, label the stories, train CEG and test it",
+    "train": "train and test CEG, with its teacher and labels, or a baseline",
     "evaluate": "score a model, or a file of endings",
     "generate": "write a story's events and its ending",
     "import": "turn a checkpoint of the authors' release into a saved model",

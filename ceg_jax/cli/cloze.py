@@ -23,16 +23,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ceg_jax.data.cloze import read_cloze
-    from ceg_jax.model.saved import load_params
-    from ceg_jax.pipeline import probes
-    from ceg_jax.pipeline.generation import require_ending_writer
+    from ceg_jax.families.saved import load_params
+    from ceg_jax.pipeline.cloze import check_cloze, cloze_accuracy
 
     options, items = decode_options(args), read_cloze(args.data)[: args.limit or None]
     announce(f"{counted(len(items))} from {args.data}, each with two endings", items[0].story)
     spec = open_model(args)
-    require_ending_writer(spec)
-    probes.check_cloze(items, spec)
-    accuracies = probes.cloze_accuracy(items, spec, load_params(storage.locate(args.model), spec), options)
+    check_cloze(items, spec)
+    accuracies = cloze_accuracy(items, spec, load_params(storage.locate(args.model), spec), options)
     rows = [
         [_RULES[rule], str(len(items)), f"{found.value:.1f}", f"({found.low:.1f}, {found.high:.1f})"]
         for rule, found in accuracies.items()

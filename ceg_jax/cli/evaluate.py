@@ -74,11 +74,11 @@ def _score_model(args: argparse.Namespace, given: Place | None) -> dict[Place, d
     spec = open_model(args)
 
     from ceg_jax import sharding
+    from ceg_jax.data.fingerprints import fingerprint, story_fingerprint
+    from ceg_jax.families.saved import load_params, weights_fingerprint
     from ceg_jax.interrupts import Stopped, deferring_interrupts
-    from ceg_jax.model.saved import load_params, weights_fingerprint
     from ceg_jax.pipeline import outputs
     from ceg_jax.pipeline.testing import check_testable, score_model
-    from ceg_jax.pipeline.texts import fingerprint, story_fingerprint
 
     selection, model = select_stories(args), storage.locate(args.model)
     if spec.provenance.get("first_story", "") in map(story_fingerprint, selection.source.split(selection.split)):
@@ -93,7 +93,7 @@ def _score_model(args: argparse.Namespace, given: Place | None) -> dict[Place, d
 
     # Named for all that shapes the endings, so that only the same evaluation continues it.
     decoding = {way: dataclasses.replace(ways[way], batch_size=0) for way in ways}
-    shaping = [sharding.on_lead(lambda: weights_fingerprint(model)), repr((spec.config, spec.relations, decoding))]
+    shaping = [sharding.on_lead(lambda: weights_fingerprint(model)), repr((spec.describe(), spec.compute, decoding))]
     draft = storage.DRAFT + fingerprint([*shaping, *map(story_fingerprint, selection.stories)])
     output = given or Path(sharding.on_lead(lambda: str(outputs.default_folder(draft))))
     with ExitStack() as stack:

@@ -21,12 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ceg_jax.model.saved import load_params, load_spec
-    from ceg_jax.pytorch.bart_folder import export_bart
-    from ceg_jax.pytorch.checkpoint_file import require_torch
-    from ceg_jax.pytorch.release import export_checkpoint
+    from ceg_jax.families.ceg.family import load_ceg
+    from ceg_jax.families.ceg.pytorch.bart_folder import export_bart
+    from ceg_jax.families.ceg.pytorch.checkpoint_file import require_torch
+    from ceg_jax.families.ceg.pytorch.release import export_checkpoint
+    from ceg_jax.families.saved import load_params
 
-    spec = load_spec(args.model)
+    spec = load_ceg(args.model)
     require_vacant(args.output)
     if args.output.suffix.lower() == ".ckpt":
         if spec.config.teacher:

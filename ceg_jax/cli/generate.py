@@ -41,16 +41,20 @@ def run(args: argparse.Namespace) -> None:
         announce("1 story from --story", stories[0])
     spec = open_model(args)
 
-    from ceg_jax.model.saved import load_params
-    from ceg_jax.pipeline import outputs, texts
-    from ceg_jax.pipeline.generation import Generator, require_ending_writer
+    from ceg_jax.families.ceg.decoding.stories import EventGenerator
+    from ceg_jax.families.generation import Generator, check_contexts
+    from ceg_jax.families.saved import load_params
+    from ceg_jax.pipeline import outputs
 
-    require_ending_writer(spec)
+    check_contexts(spec, stories)
     if args.explain and not spec.relations:
-        raise UserError(f"{args.model} has memory none: it reads no events, so there is nothing to explain.")
-    texts.check_fit((texts.for_generation(story, spec) for story in stories), spec)
-    generator = Generator(spec, load_params(storage.locate(args.model), spec), options, len(stories))
-    results = generator.explained(stories) if args.explain else ((p, None) for p in generator.predictions(stories))
+        raise UserError(f"{args.model} reads no events, so there is nothing to explain.")
+    model = spec, load_params(storage.locate(args.model), spec), options, len(stories)
+    results = (
+        EventGenerator(*model).explained(stories)
+        if args.explain
+        else ((prediction, None) for prediction in Generator(*model).predictions(stories))
+    )
     with outputs.lock(args.output) if args.output else nullcontext():
         lines = []
         for prediction, drops in results:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from ceg_jax import storage
 from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.errors import UserError
-from ceg_jax.model.config import DTYPES, PRECISIONS, Compute
+from ceg_jax.nn.compute import DTYPES, PRECISIONS, Compute
 
 if TYPE_CHECKING:
-    from ceg_jax.model.saved import ModelSpec
+    from ceg_jax.families.base import Family
 
 EVENT_OPTIONS = ("event_beams", "max_new_tokens", "batch_size", "release_positions")
 
@@ -50,10 +50,10 @@ def other_way(options: DecodeOptions, changes: str) -> tuple[str, DecodeOptions]
     return "-".join(f"{name}_{value}" for name, value in values.items()), dataclasses.replace(options, **values)
 
 
-def open_model(args: argparse.Namespace) -> "ModelSpec":
+def open_model(args: argparse.Namespace) -> "Family":
     """Starts JAX and reads all of --model but its weights."""
     from ceg_jax import sharding
-    from ceg_jax.model.saved import load_spec
+    from ceg_jax.families.saved import load_spec
 
     spec = load_spec(storage.locate(args.model)).with_compute(Compute(args.dtype, args.precision))
     start_jax(args)

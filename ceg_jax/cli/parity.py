@@ -11,11 +11,11 @@ from ceg_jax.cli.data_flags import whole_number
 from ceg_jax.cli.model_flags import start_jax
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.tables import FORMATS, render_table
-from ceg_jax.model.config import MEMORIES
-from ceg_jax.pytorch import HOW_TO_INSTALL, is_installed
+from ceg_jax.families.ceg.config import MEMORIES
+from ceg_jax.families.ceg.pytorch import HOW_TO_INSTALL, is_installed
 
 if TYPE_CHECKING:
-    from ceg_jax.pipeline.parity import Check
+    from ceg_jax.experiments.parity import Check
 
 log = logging.getLogger(__name__)
 
@@ -36,20 +36,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ceg_jax import sharding
-    from ceg_jax.model.pretrained import Pretrained
-    from ceg_jax.model.saved import ModelSpec, load_params, load_spec
-    from ceg_jax.pipeline import parity
-    from ceg_jax.pytorch.twin_client import Computed, ask_twin
+    from ceg_jax.experiments import parity
+    from ceg_jax.families.ceg.family import CegFamily, load_ceg
+    from ceg_jax.families.ceg.pretrained import Pretrained
+    from ceg_jax.families.ceg.pytorch.twin_client import Computed, ask_twin
+    from ceg_jax.families.saved import load_params
 
     has_twin = is_installed("torch", "transformers")
     if args.only == "twin" and not has_twin:
         raise UserError(f"The twin needs PyTorch and transformers. {HOW_TO_INSTALL}")
-    saved = load_spec(args.model).with_compute(parity.EXACT) if args.model else None
+    saved = load_ceg(args.model).with_compute(parity.EXACT) if args.model else None
     start_jax(args)
     sharding.log_devices(sharding.make_mesh())
 
     @functools.cache
-    def untrained(memory: str) -> tuple[ModelSpec, Computed]:
+    def untrained(memory: str) -> tuple[CegFamily, Computed]:
         pretrained = Pretrained.open(args.pretrained)
         spec, steps = parity.untrained(pretrained, memory), 0 if saved else args.steps
         stories = parity.reference_stories(spec)

@@ -31,23 +31,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ceg_jax.data.answer_key import read_answer_key
     from ceg_jax.evaluation.event_scores import NOT_COMPARABLE, event_bleu
-    from ceg_jax.model.saved import load_params
-    from ceg_jax.pipeline import probes, texts
+    from ceg_jax.families.ceg import texts
+    from ceg_jax.families.ceg.family import require_ceg
+    from ceg_jax.families.ceg.key import answer_key, answerable, key_texts
+    from ceg_jax.families.saved import load_params
 
     options, key = decode_options(args), read_answer_key(args.key)[: args.limit or None]
     what = f"{counted(len(key), 'item', 'items')} about {counted(len({item.story for item in key}))} from {args.key}"
     announce(what, Story(key[0].story, origin=key[0].origin))
     if args.output:
         storage.require_vacant(args.output)
-    spec = open_model(args)
-    items = probes.answerable(key, spec)
+    spec = require_ceg(open_model(args), args.model)
+    items = answerable(key, spec)
     if not items:
         raise UserError(f"{args.model} can answer none of the key's items: it needs some of the paper's relations.")
     if len(items) < len(key):
         log.info("Items left out, about an ending or a relation that the model lacks: %d.", len(key) - len(items))
-    asked = probes.key_texts(items, spec)
+    asked = key_texts(items, spec)
     texts.check_fit(asked, spec)
-    events = probes.answer_key(asked, spec, load_params(storage.locate(args.model), spec), options)
+    events = answer_key(asked, spec, load_params(storage.locate(args.model), spec), options)
     answered = list(zip(items, events, strict=True))
 
     def row(dimension: str, relation: str) -> list[str]:

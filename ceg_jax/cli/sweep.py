@@ -28,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from ceg_jax.evaluation.metrics import SCORE_KEYS, score_title
     from ceg_jax.evaluation.results import METRICS, SAMPLE_NOTICE
+    from ceg_jax.experiments.sweep import plan_sweep, summarise
     from ceg_jax.pipeline.config import load_settings, parse_overrides, split_name, variants_of
-    from ceg_jax.pipeline.sweep import plan_sweep, summarise
     from ceg_jax.run_folder import RunFolder
     from ceg_jax.storage import read_json
 

@@ -1,1 +1,1 @@
-"""One search, for events and for endings."""
+"""One search, over any family's step function."""

@@ -23,7 +23,7 @@ class DecodeOptions:
     top_p: float = _option(0.9, "sample from the likeliest tokens that hold this much probability")
     temperature: float = _option(1.0, "divides the logits when sampling")
     seed: int = _option(0, "for sampling")
-    batch_size: int = _option(0, "stories decoded at once on each host; 0 is 4 a device on a CPU and 64 elsewhere")
+    batch_size: int = _option(0, "stories decoded at once on each host; 0 is 64 a device, or fewer on a CPU")
     release_positions: bool = _option(False, "reproduce the release's position fault in events")
 
     def __post_init__(self) -> None:

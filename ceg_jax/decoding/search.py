@@ -3,11 +3,11 @@
 Shapes: P packs, N items in a pack (an item is one sequence to be written), K beams, T the most new tokens.
 
 Beams never reorder the cache. Each step writes K new slots, and a beam's *lineage* says which slot of each earlier
-step is its own, for the step function to turn into an attention mask.
+step is its own. `ancestors` turns it into an attention mask, and `recurrent` reorders a state by it.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import jax
@@ -15,9 +15,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from ceg_jax.data.tokens import EOS
 from ceg_jax.decoding import rules
-from ceg_jax.model.cpu_hints import highest
+from ceg_jax.nn.cpu_hints import highest
 
 # Most events end early and a few run long. So the search goes on with only this share of the items, the unfinished.
 NARROWINGS = (3, 12)
@@ -36,6 +35,10 @@ class Strategy:
     no_repeat_ngram: int = 0
     top_p: float | None = None  # set to sample, with one beam
     temperature: float = 1.0
+    _: KW_ONLY
+    end: int  # the token that closes a sequence
+    banned: tuple[int, ...] = ()
+    min_new_tokens: int = 0  # before `end`
 
 
 @struct.dataclass
@@ -48,7 +51,7 @@ class Items:
 @struct.dataclass
 class Found:
     tokens: Array  # [P, N, T]
-    lengths: Array  # [P, N], with the closing </s> if there is one
+    lengths: Array  # [P, N], with the closing token if there is one
     states: Array  # [P, N, T, ...], the step function's states at the steps that chose these tokens
 
 
@@ -86,6 +89,26 @@ def search(step_function: StepFunction, cache: Any, items: Items, strategy: Stra
     return found
 
 
+def ancestors(lineage: Array, step: Array) -> Array:
+    """[P, N, K, T x K]: which of the slots written so far each beam sees."""
+    beams, steps = lineage.shape[2:]
+    own = (lineage[..., None] == jnp.arange(beams)) & (jnp.arange(steps) <= step)[:, None]
+    return own.reshape(*lineage.shape[:3], -1)
+
+
+def recurrent(advance: Callable[[Any, Array], tuple[Array, Any]]) -> StepFunction:
+    """From (state, tokens [rows]) -> (logits [rows, vocabulary], state). The cache is that state, as [P, N, K, ...]."""
+
+    def step_function(cache: Any, tokens: Array, lineage: Array, step: Array) -> tuple[Array, Array, Any]:
+        if tokens.shape[2] > 1:
+            cache = _take(cache, lineage[..., jnp.maximum(step - 1, 0)], axes=2)
+        results = advance(*jax.tree.map(lambda array: jax.lax.collapse(array, 0, 3), (cache, tokens)))
+        logits, cache = jax.tree.map(lambda array: array.reshape(*tokens.shape, *array.shape[1:]), results)
+        return logits.astype(jnp.float32), tokens, cache
+
+    return step_function
+
+
 def _start(step_function: StepFunction, cache: Any, items: Items, strategy: Strategy) -> _Beams:
     packs, count = items.limits.shape
     shape, steps = (packs, count, strategy.beams), strategy.max_new_tokens
@@ -116,11 +139,11 @@ def _advance(step_function: StepFunction, strategy: Strategy, step: Array, beams
     lineage = beams.lineage.at[..., step].set(jnp.arange(width))
     logits, states, cache = step_function(beams.cache, beams.last, lineage, step)
 
-    # Candidates are [P, N, 2K], best first: at most K of them are </s>, so K are left to go on.
+    # Candidates are [P, N, 2K], best first: at most K of them close, so K are left to go on.
     scores, parents, chosen = _candidates(logits, beams, step, strategy)
     tokens, lineage = _take((beams.tokens, lineage), parents, axes=2)
     tokens = tokens.at[..., step].set(chosen)
-    ends = (chosen == EOS) | (step + 1 >= beams.items.limits[..., None])
+    ends = (chosen == strategy.end) | (step + 1 >= beams.items.limits[..., None])
     penalty = (step + 1.0) ** strategy.length_penalty
 
     finishing = jnp.where(ends & ~beams.done[..., None], scores / penalty, -jnp.inf)[..., :width]
@@ -148,11 +171,14 @@ def _advance(step_function: StepFunction, strategy: Strategy, step: Array, beams
 
 def _candidates(logits: Array, beams: _Beams, step: Array, strategy: Strategy) -> tuple[Array, Array, Array]:
     """Each candidate's score, parent beam and token."""
-    allowed = logits
+    allowed, tokens = logits, jnp.arange(logits.shape[-1])
+    if strategy.banned or strategy.min_new_tokens:
+        too_soon = (tokens == strategy.end) & (step < strategy.min_new_tokens)
+        allowed = jnp.where(jnp.isin(tokens, jnp.array(strategy.banned, int)) | too_soon, -jnp.inf, logits)
     if strategy.no_repeat_ngram:
         prompts = jnp.repeat(beams.items.prompts[:, :, None], strategy.beams, axis=2)
         history = jnp.concatenate([prompts, beams.tokens], axis=-1)
-        allowed = rules.block_repeats(logits, history, prompts.shape[-1] + step, strategy.no_repeat_ngram)
+        allowed = rules.block_repeats(allowed, history, prompts.shape[-1] + step, strategy.no_repeat_ngram)
 
     if strategy.beams == 1:  # nothing to rank, so no need for the softmax
         if strategy.top_p is None:

@@ -3,7 +3,7 @@
 import io
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +14,7 @@ from ceg_jax.errors import UserError
 from ceg_jax.storage import Place
 
 MAX_POINTS = 300  # the paper's recipe takes 180,000 steps
-_CHARTS = (  # stage, key, title
-    ("teacher", "loss", "Teacher loss"),
-    ("joint", "event_loss", "Event loss"),
-    ("joint", "ending_loss", "Ending loss"),
-    ("joint", "dev_bleu_1", "Dev BLEU-1"),
-)
+_TEACHER, _DEV = "Teacher loss", "Dev BLEU-1"
 _INK, _GRID = "#5d6673", "#e6e8ec"
 
 
@@ -31,13 +26,12 @@ class Chart:
 
 def read_charts(runs: Mapping[str, Place]) -> list[Chart]:
     """Returns the charts for which at least one run has figures."""
-    curves: dict[tuple[str, str], dict[str, np.ndarray]] = {(stage, key): {} for stage, key, _ in _CHARTS}
+    curves: dict[str, dict[str, np.ndarray]] = {}
     for name, folder in runs.items():
         for stage in ("teacher", "joint"):
-            keys = [key for own, key in curves if own == stage]
-            for key, points in _read_log(folder / stage / "metrics.jsonl", keys).items():
-                curves[stage, key][name] = _thinned(np.array(points))
-    return [Chart(title, curves[stage, key]) for stage, key, title in _CHARTS if curves[stage, key]]
+            for title, points in _read_log(folder / stage / "metrics.jsonl", stage).items():
+                curves.setdefault(title, {})[name] = _thinned(np.array(points))
+    return [Chart(title, curves[title]) for title in sorted(curves, key=lambda t: (t != _TEACHER, t == _DEV))]
 
 
 def draw(chart: Chart, colours: Mapping[str, str]) -> bytes:
@@ -63,14 +57,23 @@ def draw(chart: Chart, colours: Mapping[str, str]) -> bytes:
     return svg.getvalue()
 
 
-def _read_log(path: Place, keys: Sequence[str]) -> dict[str, list[tuple[float, float]]]:
+def _title(stage: str, key: str) -> str | None:
+    """Of the chart that a key of the log is drawn in: each term of the model's loss has its own."""
+    if stage == "teacher":
+        return _TEACHER if key == "loss" else None
+    if key.endswith("_loss"):
+        return key.replace("_", " ").capitalize()
+    return _DEV if key == "dev_bleu_1" else None
+
+
+def _read_log(path: Place, stage: str) -> dict[str, list[tuple[float, float]]]:
     points: dict[str, list[tuple[float, float]]] = {}
     for number, line in enumerate(read_lines(path) if path.exists() else (), 1):
         try:
             record: Any = json.loads(line)
-            for key in keys:
-                if record.get(key) is not None and math.isfinite(record[key]):
-                    points.setdefault(key, []).append((float(record["step"]), record[key]))
+            for key, value in record.items():
+                if (title := _title(stage, key)) and value is not None and math.isfinite(value):
+                    points.setdefault(title, []).append((float(record["step"]), value))
         except (ValueError, AttributeError, KeyError, TypeError) as error:
             if line.strip() and line.endswith("\n"):  # a run in progress may be halfway through its last line
                 raise UserError(f"{path}, row {number}: this is not a line of a training log.") from error

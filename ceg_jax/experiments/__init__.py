@@ -1,1 +1,1 @@
-"""Work that is not a run: planning one, and checking a machine."""
+"""Many runs, or none: sweeps, plans, checks of a machine, and parity."""

@@ -20,12 +20,15 @@ from ceg_jax import sharding
 from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.decoding.writer import TokenLists
 from ceg_jax.experiments import workload
-from ceg_jax.experiments.decoding_cost import Workload, writer_on
 from ceg_jax.experiments.training_cost import no_requests, state_of
-from ceg_jax.model.config import BartConfig, Compute, ModelConfig
+from ceg_jax.experiments.workload import writer_on
+from ceg_jax.families.ceg.config import ModelConfig
+from ceg_jax.families.ceg.decoding.rehearsal import Workload
+from ceg_jax.families.fitting import Setup
+from ceg_jax.nn.bart import fusion
+from ceg_jax.nn.bart.config import BartConfig
+from ceg_jax.nn.compute import Compute
 from ceg_jax.pipeline.config import load_settings
-from ceg_jax.pipeline.fitting import Setup
-from ceg_jax.training import fusion
 from ceg_jax.training.checkpoints import Checkpoints
 from ceg_jax.training.state import TrainState, initial_state
 from ceg_jax.training.step import Outcome, Programs
@@ -53,13 +56,13 @@ class _Trainer:
     """A run's own step, which has made its first update."""
 
     def __init__(self, compute: Compute, mesh: Mesh, micro_batch_size: int = STORIES) -> None:
-        config = fusion.checked_fusion(ModelConfig(BART, compute=compute), mesh)
+        spec = workload.untokenised(ModelConfig(BART, compute=compute)).fused(mesh)
         settings = load_settings("joint", {"joint.batch_size": STORIES, "joint.micro_batch_size": micro_batch_size})
-        self.setup = Setup.of(config, settings, workload.synthetic(STORIES, BART.vocab_size), mesh)
+        self.setup = Setup.of(spec, settings.joint, workload.synthetic(STORIES, BART.vocab_size), mesh, settings.seed)
         self._step = Programs(self.setup.step())
-        weights = workload.random_weights(config, WEIGHT_SCALE)
+        weights = workload.random_weights(spec, WEIGHT_SCALE)
         self.state, outcome = self.update(initial_state(weights, self.setup.recipe, mesh))
-        self.losses = jax.device_get([outcome.event_loss, outcome.ending_loss])
+        self.losses = jax.device_get(outcome.terms)
         # After one update Adam's first moment is a tenth of the gradient. A key's bias has only rounding for one.
         moments = jax.tree.leaves_with_path(optax.tree.get(self.state.optimiser, "mu"))
         self.gradients = [np.array(array) for path, array in moments if [p.key for p in path[-2:]] != ["key", "bias"]]
@@ -133,9 +136,8 @@ def _decode(mesh: Mesh, order: np.ndarray) -> tuple[TokenLists, TokenLists]:
         event_lengths=batch.event_lengths[events],
         ending_lengths=batch.ending_lengths[order],
     )
-    written, endings = batch.write(
-        writer_on(mesh, config, workload.random_weights(config, WEIGHT_SCALE), options, STORIES), config
-    )
+    params = workload.random_weights(workload.untokenised(config), WEIGHT_SCALE)
+    written, endings = batch.write(writer_on(mesh, config, params, options, STORIES), config)
     return [written[place] for place in np.argsort(events)], [endings[place][0] for place in np.argsort(order)]
 
 

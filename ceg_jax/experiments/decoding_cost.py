@@ -1,4 +1,4 @@
-"""What decoding costs. The real Writer goes through a few batches, and its programs are compiled in place of run."""
+"""What decoding costs. A real writer goes through a few batches, and its programs are compiled in place of run."""
 
 import collections
 import dataclasses
@@ -11,57 +11,14 @@ import numpy as np
 from jax.sharding import Mesh
 
 from ceg_jax import sharding
-from ceg_jax.data.batches import Division, Packer
-from ceg_jax.data.examples import Examples
-from ceg_jax.decoding import search, writer
-from ceg_jax.decoding.options import DecodeOptions
-from ceg_jax.decoding.programs import Written
-from ceg_jax.experiments import workload
+from ceg_jax.batching.typical import FILLER
+from ceg_jax.decoding import search
+from ceg_jax.decoding.devices import Devices, compiled
+from ceg_jax.decoding.writer import Written
 from ceg_jax.experiments.programs import Cost, abstract, bytes_on_a_device, compile_all
 from ceg_jax.experiments.roofline import Rates, least_seconds
-from ceg_jax.model.ceg import Params, param_shapes
-from ceg_jax.model.config import ModelConfig
-from ceg_jax.model.flops import training_flops
-from ceg_jax.model.products import rounded_weights
-
-
-@dataclass(frozen=True)
-class Workload:
-    """A batch of prompts, and the tokens that each event and ending is taken to have."""
-
-    prompts: Examples
-    event_lengths: np.ndarray
-    ending_lengths: np.ndarray
-
-    @classmethod
-    def typical(cls, prompts: Examples, options: DecodeOptions) -> "Workload":
-        events = workload.typical_lengths(workload.EVENT_LENGTH, len(prompts.events), options.max_new_tokens)
-        return cls(
-            prompts, events, workload.typical_lengths(workload.ENDING_LENGTH, len(prompts), options.max_new_tokens)
-        )
-
-    def write(self, with_writer: writer.Writer, config: ModelConfig) -> tuple[writer.TokenLists, list[Any]]:
-        """Returns the events, and each story's endings."""
-        reading = with_writer.write_events(self.prompts, self.event_lengths)
-        if not config.writes_endings:
-            return reading.events, []
-        return reading.events, with_writer.write_endings(reading, with_writer.remember(reading), self.ending_lengths)
-
-    def flop(self, config: ModelConfig, options: DecodeOptions) -> float:
-        def forward(event_copies: int, ending_copies: int) -> float:
-            examples = workload.with_events(self.prompts, self.event_lengths * event_copies)
-            examples = dataclasses.replace(examples, endings=workload.filler(self.ending_lengths * ending_copies))
-            packer = Packer(examples, Division.of(len(examples)), with_text=config.reads_text)
-            return training_flops(config, packer.batch(np.arange(len(examples)))) / 3
-
-        # Only the best of an event's beams goes on to the encoder.
-        other_beams = forward(options.event_beams, 0) - forward(1, 0)
-        return forward(1, max(options.beams, options.samples) * config.writes_endings) + other_beams
-
-
-def writer_on(mesh: Mesh, config: ModelConfig, params: Params, options: DecodeOptions, stories: int) -> writer.Writer:
-    params = jax.device_put(params, jax.NamedSharding(mesh, jax.P()))
-    return writer.Writer(config, rounded_weights(params, config.compute), options, mesh, stories)
+from ceg_jax.families.base import Family
+from ceg_jax.nn.products import rounded_weights
 
 
 @dataclass(frozen=True)
@@ -72,14 +29,14 @@ class _Call:
     size: int  # of its arguments and results, in elements
 
 
-class _Rehearsal(writer.Writer):
+class _Rehearsal(Devices):
     """Notes each call. What a search writes is made up, as long as its limit; all other results are only shapes."""
 
     calls: list[_Call]
 
-    def _call(self, program: Callable[..., Any], *packed: Any, **static: Any) -> Any:
-        traced = writer.compiled(program, self._mesh, **static).trace(self._params, packed)
-        results = abstract(traced.out_info, jax.NamedSharding(self._mesh, sharding.BY_PACK))
+    def call(self, program: Callable[..., Any], *packed: Any, **static: Any) -> Any:
+        traced = compiled(program, self.mesh, **static).trace(self.params, packed)
+        results = abstract(traced.out_info, jax.NamedSharding(self.mesh, sharding.BY_PACK))
         shapes = tuple(array.shape for array in jax.tree.leaves((packed, results)))
         limits = _find(search.Items, packed)[0].limits if _find(Written, results) else None
         trips = [] if limits is None else search_trips(limits)
@@ -88,7 +45,7 @@ class _Rehearsal(writer.Writer):
         def made_up(node: Any) -> Any:
             if not isinstance(node, Written):
                 return node
-            written: dict[str, Any] = {"tokens": np.full(node.tokens.shape, workload.FILLER), "lengths": limits}
+            written: dict[str, Any] = {"tokens": np.full(node.tokens.shape, FILLER), "lengths": limits}
             return dataclasses.replace(node, **written)
 
         return jax.tree.map(made_up, results, is_leaf=_is(Written))
@@ -104,19 +61,18 @@ def search_trips(lengths: np.ndarray) -> list[int]:
 
 
 def decoding_cost(
-    config: ModelConfig, options: DecodeOptions, mesh: Mesh, batches: Sequence[Workload], rates: Rates
+    spec: Family, mesh: Mesh, stories: int, batches: Sequence[Callable[[Devices], float]], rates: Rates
 ) -> Cost:
-    """Of one batch on one host. `batches` is a sample, all of one size.
+    """Of one batch of `stories` on one host. Each of the sample `batches` decodes itself, and returns its FLOP.
 
     Each program compiles at its commonest shape, and the costliest at its largest too, for the memory.
     """
-    stories = len(batches[0].prompts)
-    params = jax.eval_shape(lambda params: rounded_weights(params, config.compute), param_shapes(config))
+    params = jax.eval_shape(lambda params: rounded_weights(params, spec.compute), spec.param_shapes())
     params = abstract(params, jax.NamedSharding(mesh, jax.P()))
-    rehearsal, rehearsed = _Rehearsal(config, params, options, mesh, stories), []
-    for batch in batches:
+    rehearsal, rehearsed, flops = _Rehearsal(params, mesh), [], []
+    for decode in batches:
         rehearsal.calls = []
-        batch.write(rehearsal, config)
+        flops.append(decode(rehearsal))
         rehearsed.append(rehearsal.calls)
 
     by_program = list(zip(*rehearsed, strict=True))
@@ -134,7 +90,7 @@ def decoding_cost(
         peak = max(peak, held + programs[call.signature].scratch_bytes)
     return Cost(
         steps=1,
-        flop=float(np.mean([batch.flop(config, options) for batch in batches])),
+        flop=float(np.mean(flops)),
         least_seconds=sum(seconds),
         peak_bytes=peak,
         fixed_bytes=weights,

@@ -16,7 +16,7 @@ from ceg_jax.errors import UserError
 from ceg_jax.experiments import gpu_compiler
 from ceg_jax.experiments.gpus import GPUS
 from ceg_jax.experiments.roofline import Rates
-from ceg_jax.model.config import Compute
+from ceg_jax.nn.compute import Compute
 from ceg_jax.training.ceiling import matmul_ceiling
 
 GPUS_A_HOST = 8  # at most

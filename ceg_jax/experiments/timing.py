@@ -9,18 +9,22 @@ import jax
 import numpy as np
 
 from ceg_jax import sharding
+from ceg_jax.decoding.devices import Devices
 from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.experiments import workload
-from ceg_jax.experiments.decoding_cost import Workload, decoding_cost, writer_on
+from ceg_jax.experiments.decoding_cost import decoding_cost
 from ceg_jax.experiments.machine import Machine
 from ceg_jax.experiments.programs import Program
 from ceg_jax.experiments.roofline import least_seconds
 from ceg_jax.experiments.training_cost import no_requests
-from ceg_jax.model.config import BartConfig, Compute, ModelConfig
-from ceg_jax.model.flops import training_flops
+from ceg_jax.experiments.workload import writer_on
+from ceg_jax.families.ceg.config import ModelConfig
+from ceg_jax.families.ceg.decoding.rehearsal import Workload
+from ceg_jax.families.ceg.decoding.writer import TokenWriter
+from ceg_jax.families.fitting import Setup
+from ceg_jax.nn.bart.config import BartConfig
+from ceg_jax.nn.compute import Compute
 from ceg_jax.pipeline.config import load_settings
-from ceg_jax.pipeline.fitting import Setup
-from ceg_jax.training.fusion import checked_fusion
 from ceg_jax.training.state import initial_state
 from ceg_jax.training.step import Programs
 
@@ -54,10 +58,10 @@ class Timer:
         self._model = f"{self._config.bart.encoder_layers}+{self._config.bart.decoder_layers} layers, {compute.dtype}"
 
     def training(self) -> Iterator[Timing]:
-        mesh, config = self._mesh, checked_fusion(self._config, self._mesh)
+        mesh, spec = self._mesh, workload.untokenised(self._config).fused(self._mesh)
         settings = load_settings("joint", {"joint.batch_size": self._stories})
-        setup = Setup.of(config, settings, self._examples, mesh)
-        state = initial_state(workload.random_weights(config), setup.recipe, mesh)
+        setup = Setup.of(spec, settings.joint, self._examples, mesh, settings.seed)
+        state = initial_state(workload.random_weights(spec), setup.recipe, mesh)
         inputs = sharding.place_by_pack((setup.batches[1], no_requests(mesh)), mesh)
         start = time.perf_counter()
         step = Programs(setup.step()).for_inputs(state, *inputs)
@@ -70,22 +74,28 @@ class Timer:
                 raise FloatingPointError(f"The loss is {outcome.loss}.")
 
         yield Timing(
-            name=f"training, {self._model}, fused kernels {'on' if config.compute.fused else 'off'}",
+            name=f"training, {self._model}, fused kernels {'on' if spec.compute.fused else 'off'}",
             stories=self._stories,
             seconds=self._median(update),
             least_seconds=least_seconds(program.text, self._machine.rates),
-            ceiling_seconds=self._at_peak(training_flops(config, setup.batches[1])),
+            ceiling_seconds=self._at_peak(spec.flops(setup.batches[1])),
             compile_seconds=compile_seconds,
             planned_bytes=program.peak_bytes,
         )
 
     def decoding(self) -> Iterator[Timing]:
-        config, options = checked_fusion(self._config, self._mesh), DecodeOptions()
+        spec, options = workload.untokenised(self._config).fused(self._mesh), DecodeOptions()
+        config = spec.config
         batch = Workload.typical(workload.prompts_of(self._examples, np.arange(self._stories)), options)
+
+        def rehearse(devices: Devices) -> float:
+            batch.write(TokenWriter(config, devices, options, self._stories), config)
+            return batch.flop(config, options)
+
         start = time.perf_counter()
-        cost = decoding_cost(config, options, self._mesh, [batch], self._machine.rates)
+        cost = decoding_cost(spec, self._mesh, self._stories, [rehearse], self._machine.rates)
         compile_seconds = time.perf_counter() - start
-        writer = writer_on(self._mesh, config, workload.random_weights(config), options, self._stories)
+        writer = writer_on(self._mesh, config, workload.random_weights(spec), options, self._stories)
         yield Timing(
             name=f"decoding, {self._model}",
             stories=self._stories,

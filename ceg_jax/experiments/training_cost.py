@@ -7,12 +7,10 @@ import jax
 import numpy as np
 
 from ceg_jax import sharding
-from ceg_jax.data.shapes import Shape
+from ceg_jax.batching.batches import Shape
 from ceg_jax.experiments.programs import Cost, abstract, bytes_on_a_device, compile_all
 from ceg_jax.experiments.roofline import Rates, least_seconds
-from ceg_jax.model.ceg import param_shapes
-from ceg_jax.model.flops import training_flops
-from ceg_jax.pipeline.fitting import Setup
+from ceg_jax.families.fitting import Setup
 from ceg_jax.training.state import TrainState, abstract_state
 
 STEPS_SAMPLED = 256
@@ -26,13 +24,13 @@ def training_cost(setup: Setup, rates: Rates) -> Cost:
     for part in map(batches.part, sample.tolist()):
         shape = part.shape_among(batches.shapes)
         shapes[shape] += 1
-        flop += training_flops(setup.config, part.fill(shape))
+        flop += setup.spec.flops(part.fill(shape))
     [(commonest, _)] = shapes.most_common(1)
-    largest = max([commonest, *shapes, *batches.shapes], key=_slots)
+    largest = max([commonest, *shapes, *batches.shapes], key=lambda shape: shape.work)
 
     programs = compile_all([lowered_step(setup, shape) for shape in dict.fromkeys([commonest, largest])])
     seconds = least_seconds(programs[0].text, rates)
-    size = sum(count * _slots(shape) for shape, count in shapes.items()) / len(sample) / _slots(commonest)
+    size = sum(count * shape.work for shape, count in shapes.items()) / len(sample) / commonest.work
     state = state_of(setup)
     return Cost(
         steps=batches.steps,
@@ -58,10 +56,4 @@ def no_requests(mesh: jax.sharding.Mesh) -> np.ndarray:
 
 
 def state_of(setup: Setup) -> TrainState:
-    return abstract_state(param_shapes(setup.config), setup.recipe, setup.mesh)
-
-
-def _slots(shape: Shape) -> int:
-    """A measure of a shape's work: each slot meets a stack of layers, and each label the vocabulary."""
-    rows = shape.event_rows + shape.text_rows
-    return rows * shape.row_length + shape.event_labels + shape.context_tokens + shape.ending_tokens
+    return abstract_state(setup.spec.param_shapes(), setup.recipe, setup.mesh)

@@ -1,23 +1,27 @@
 """Stand-ins for what is not at hand: text at typical lengths, and weights."""
 
-import dataclasses
-
 import jax
 import numpy as np
+import tokenizers
+from jax.sharding import Mesh
 
-from ceg_jax.data.examples import Examples
-from ceg_jax.data.ragged import Ragged, offsets_of, spans
-from ceg_jax.data.tokens import BOS, EOS
-from ceg_jax.model.ceg import Params, param_shapes
-from ceg_jax.model.config import ModelConfig
+from ceg_jax.batching.ragged import Ragged, offsets_of, spans
+from ceg_jax.batching.typical import ENDING_LENGTH, EVENT_LENGTH
+from ceg_jax.decoding.devices import Devices
+from ceg_jax.decoding.options import DecodeOptions
+from ceg_jax.families.base import Family
+from ceg_jax.families.ceg.config import ModelConfig
+from ceg_jax.families.ceg.decoding.writer import TokenWriter
+from ceg_jax.families.ceg.examples import Examples
+from ceg_jax.families.ceg.family import CegFamily
+from ceg_jax.families.ceg.tokens import BOS, EOS, BartTokenizer
+from ceg_jax.nn.products import rounded_weights
+from ceg_jax.nn.tensors import Params
 
-# Mean and standard deviation in tokens, of ROCStories as labelled by a BART-base teacher.
+# Mean and standard deviation in tokens, of ROCStories.
 STORY_PACE = (10.4, 1.7)  # a story's own mean sentence length
 SENTENCE_SPREAD = 2.4
-ENDING_LENGTH = (11.4, 2.8)
-EVENT_LENGTH = (6.5, 1.9)
 PROMPT_WORDING = (5, 6, 5, 7, 5, 5, 6, 7, 7, 6)  # for each relation, the tokens around the sentence
-FILLER = 4  # the first token that is not special
 
 
 def synthetic(stories: int, vocab_size: int) -> Examples:
@@ -41,27 +45,17 @@ def synthetic(stories: int, vocab_size: int) -> Examples:
     return Examples(Ragged.of(contexts), Ragged.of(endings), Ragged.of(events), np.array(prompt_lengths), counts)
 
 
-def random_weights(config: ModelConfig, scale: float = 0.02) -> Params:
+def untokenised(config: ModelConfig) -> CegFamily:
+    """For examples that are tokens already."""
+    return CegFamily(config, BartTokenizer(tokenizers.Tokenizer(tokenizers.models.BPE())))
+
+
+def random_weights(spec: Family, scale: float = 0.02) -> Params:
     random = np.random.default_rng(0)
     return jax.tree.map_with_path(
         lambda path, shape: scale * random.standard_normal(shape.shape, np.float32) + (path[-1].key == "scale"),
-        param_shapes(config),
+        spec.param_shapes(),
     )
-
-
-def typical_lengths(length: tuple[float, float], count: int, most: np.ndarray | int) -> np.ndarray:
-    """The tokens that the search would write, the closing </s> included."""
-    words = np.maximum(2, np.random.default_rng(0).normal(*length, count).round().astype(np.int64))
-    return np.minimum(words + 1, most)
-
-
-def filler(lengths: np.ndarray) -> Ragged:
-    return Ragged(np.full(lengths.sum(), FILLER, np.int32), offsets_of(lengths))
-
-
-def with_events(prompts: Examples, lengths: np.ndarray) -> Examples:
-    """Continues each prompt with an event of the given length."""
-    return dataclasses.replace(prompts, events=Ragged.zipped(prompts.events, filler(lengths)))
 
 
 def prompts_of(examples: Examples, stories: np.ndarray) -> Examples:
@@ -71,3 +65,8 @@ def prompts_of(examples: Examples, stories: np.ndarray) -> Examples:
     lengths = examples.prompt_lengths[events]
     prompts = Ragged(examples.events.values[spans(examples.events.offsets[events], lengths)], offsets_of(lengths))
     return Examples(examples.contexts.take(stories), examples.endings.take(stories), prompts, lengths, counts)
+
+
+def writer_on(mesh: Mesh, config: ModelConfig, params: Params, options: DecodeOptions, stories: int) -> TokenWriter:
+    params = jax.device_put(params, jax.NamedSharding(mesh, jax.P()))
+    return TokenWriter(config, Devices(rounded_weights(params, config.compute), mesh), options, stories)

@@ -1,1 +1,1 @@
-"""The stages and experiments, composed from the packages below."""
+"""One run of any family: its config, training and test, and the Python API."""

@@ -1,5 +1,6 @@
 """Finding and reading config files, and applying --config.KEY=VALUE to them."""
 
+import dataclasses
 import inspect
 import runpy
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,8 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from ceg_jax.errors import UserError
-from ceg_jax.pipeline.settings import Settings
+from ceg_jax.families.registry import family_named
+from ceg_jax.settings import Settings, option_keys
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the configs inside the package; a checkout has them beside it.
@@ -52,10 +54,27 @@ def split_name(name: str) -> tuple[Path, str]:
 
 
 def load_settings(name: str, overrides: Mapping[str, Any]) -> Settings:
-    """A config may leave keys out: they keep the paper's values."""
-    return Settings.of(
-        _flat(load_config(str(SHIPPED / "joint.py")).to_dict()) | _flat(load_config(name).to_dict()) | dict(overrides)
-    )
+    """A config may leave keys out: they keep the paper's values, or the family's own."""
+    papers = _flat(load_config(str(SHIPPED / "joint.py")).to_dict())
+    changes = {key: value for key, value in _flat(load_config(name).to_dict()).items() if papers.get(key, ...) != value}
+    changes |= overrides
+    usual, family = (family_named(str(values["model.family"])) for values in (papers, papers | changes))
+    if family is usual:
+        return Settings.of(papers | changes, family.Options)
+    # Every config starts from the paper's, so it holds keys that only CEG reads.
+    unread = tuple(key for key in changes if usual.owns(key) and key in papers and not family.owns(key))
+    shared = {key: value for key, value in papers.items() if key not in option_keys(usual.Options)}
+    settings = Settings.of(shared | {key: changes[key] for key in changes if key not in unread}, family.Options)
+    return dataclasses.replace(settings, unread=tuple(key for key in unread if str(changes[key]) != str(papers[key])))
+
+
+def implied_settings(family: str) -> dict[str, Any]:
+    """What a run's record means where it lacks a key, which a later release must have added."""
+    return load_settings("joint", {}).flat() | {
+        key: value
+        for key, value in load_settings("joint", {"model.family": family}).flat().items()
+        if key != "model.family"
+    }
 
 
 def parse_overrides(arguments: Sequence[str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""A whole run: teacher, labels, joint training, test. Each stage skips what its folder already holds."""
+"""A whole run: what the family prepares, training, and the test. Each stage skips what its folder already holds."""
 
 import logging
 from contextlib import ExitStack
@@ -6,14 +6,15 @@ from typing import Any
 
 from ceg_jax import sharding, storage
 from ceg_jax.evaluation.results import METRICS, SAMPLE_NOTICE
+from ceg_jax.families.base import Plan
+from ceg_jax.families.saved import load_params
 from ceg_jax.interrupts import deferring_interrupts
-from ceg_jax.model.saved import load_params
+from ceg_jax.pipeline.config import implied_settings
 from ceg_jax.pipeline.joint import train_joint
-from ceg_jax.pipeline.plan import Plan, make_plan
-from ceg_jax.pipeline.settings import Settings, is_harmless, shapes_labels
-from ceg_jax.pipeline.teacher import label_stories, train_teacher
+from ceg_jax.pipeline.plan import input_fingerprints, make_plan
 from ceg_jax.pipeline.testing import check_testable, score_model
 from ceg_jax.run_folder import RunFolder
+from ceg_jax.settings import Settings, is_harmless
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +26,18 @@ def run_experiment(settings: Settings, run: RunFolder, stop_after: str | None = 
     check_testable(plan.joint, plan.stories["test"])
     if plan.source.is_sample:
         log.info(SAMPLE_NOTICE)
-    fingerprints = plan.fingerprints()
+    fingerprints, defaults = input_fingerprints(plan), implied_settings(settings.model.family)
+
+    def may_change(key: str) -> bool:
+        """Until the model has a checkpoint, only what was prepared for it can be spoilt."""
+        return is_harmless(key) or not (
+            run.has_joint_work or key == "model.family" or plan.joint.shapes_preparation(key)
+        )
 
     with ExitStack() as stack:
 
         def is_finished() -> bool:
-            run.check(settings.flat(), fingerprints, is_harmless if run.has_joint_work else _spares_labels)
+            run.check(settings.flat(), defaults, fingerprints, may_change)
             return run.is_finished
 
         def enter() -> bool:
@@ -50,15 +57,7 @@ def run_experiment(settings: Settings, run: RunFolder, stop_after: str | None = 
 
 
 def _run_stages(plan: Plan, run: RunFolder, stop_after: str | None) -> dict[str, Any] | None:
-    if plan.teacher:
-        train_teacher(plan, plan.teacher, run)
-        if stop_after != "teacher":
-            label_stories(plan, plan.teacher, run)
-    else:
-        log.info(
-            "No teacher and no labelling: %s.",
-            "the stories come with events" if plan.joint.relations else "memory is none",
-        )
+    plan.prepare(run, stop_after)
     if stop_after:
         return None
     train_joint(plan, run)
@@ -75,7 +74,3 @@ def _run_stages(plan: Plan, run: RunFolder, stop_after: str | None) -> dict[str,
     }
     params = load_params(run.model, plan.joint)
     return score_model(plan.joint, params, plan.stories["test"], {run.test: settings.decode}, used)[0]
-
-
-def _spares_labels(key: str) -> bool:
-    return is_harmless(key) or not shapes_labels(key)

@@ -1,63 +1,63 @@
 """Testing a model: its endings, their scores, and its losses."""
 
 import dataclasses
-import functools
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ceg_jax import sharding, storage
-from ceg_jax.data.batches import Batches, Division, Packer
+from ceg_jax.batching.batches import Batches
 from ceg_jax.data.endings import prediction_line
 from ceg_jax.data.records import Story
+from ceg_jax.decoding.devices import Devices
 from ceg_jax.decoding.options import DecodeOptions
+from ceg_jax.decoding.resumable import write_lines
 from ceg_jax.evaluation.results import METRICS, PREDICTIONS, scores_of
+from ceg_jax.families.base import Family
+from ceg_jax.families.generation import Generator, check_contexts
 from ceg_jax.interrupts import Stopped, stop_requested
-from ceg_jax.model.ceg import Params, losses
-from ceg_jax.model.saved import ModelSpec
-from ceg_jax.pipeline import texts
-from ceg_jax.pipeline.generation import Generator, require_ending_writer
-from ceg_jax.pipeline.resumable import write_lines
+from ceg_jax.nn.tensors import Params
 from ceg_jax.storage import Place
 
-LOSS_STORIES_PER_DEVICE = 4
 
-
-def labelled_losses(spec: ModelSpec, params: Params, stories: Sequence[Story]) -> dict[str, float | None]:
-    """Token means over all the stories, given their labelled events. Those can give the ending away."""
+def mean_losses(spec: Family, params: Params, stories: Sequence[Story]) -> dict[str, float | None]:
+    """Each term's mean over all the stories, given any labelled events. Those can give the ending away."""
     mesh = sharding.local_mesh()
     params = sharding.replicate_locally(params)
-    batch_size = min(len(stories), LOSS_STORIES_PER_DEVICE * mesh.size)
-    examples = texts.examples_of(texts.for_training(stories, spec), spec)
-    packer = Packer(examples, Division.of(batch_size, mesh.size), with_text=spec.config.reads_text)
-    batches = Batches(packer, batch_size=batch_size, epochs=1, seed=0)
-    measure = jax.jit(functools.partial(losses, spec.config))
+    batch_size = min(len(stories), spec.CPU_DECODING_BATCH * mesh.size)
+    batches = Batches(
+        spec.packer(spec.examples(stories), batch_size, mesh.size), batch_size=batch_size, epochs=1, seed=0
+    )
 
-    sums = np.zeros((2, 2))
+    def terms(params: Params, batch: Any) -> Any:
+        return jax.tree.map(jnp.atleast_1d, spec.loss(params, batch, None))  # one entry for each device
+
+    devices, sums = Devices(params, mesh), []
     for first in range(1, batches.steps + 1, jax.process_count()):
         if any(sharding.gather(stop_requested())):
             raise Stopped
-        if (step := first + jax.process_index()) > batches.steps:
-            continue
-        found = measure(params, sharding.place_by_pack(batches[step], mesh))
-        sums += [(float(part.nats), int(part.tokens)) if part else (0, 0) for part in (found.event, found.ending)]
-    totals = np.sum(sharding.gather(sums.tolist()), axis=0).tolist()
-    means = [nats / tokens if tokens else None for nats, tokens in totals]
-    return {"event_loss": means[0], "ending_loss": means[1]}
+        if (step := first + jax.process_index()) <= batches.steps:
+            found = jax.device_get(devices.call(terms, batches[step]))
+            sums.append({name: (float(term.sum.sum()), float(term.count.sum())) for name, term in found.items()})
+    steps = list(itertools.chain(*sharding.gather(sums)))
+    totals = {name: np.sum([step[name] for step in steps], axis=0).tolist() for name in steps[0]}
+    means = {f"{name}_loss": total / max(count, 1) for name, (total, count) in totals.items()}
+    return {"event_loss": None, "ending_loss": None, **means}
 
 
-def check_testable(spec: ModelSpec, stories: Sequence[Story]) -> None:
-    require_ending_writer(spec)
-    texts.check_fit((texts.for_generation(story, spec) for story in stories), spec)
+def check_testable(spec: Family, stories: Sequence[Story]) -> None:
+    check_contexts(spec, stories)
     if stories[0].events is not None:
-        texts.check_fit(texts.for_training(stories, spec), spec)
+        spec.examples(stories)
 
 
 def score_model(
-    spec: ModelSpec,
+    spec: Family,
     params: Params,
     stories: Sequence[Story],
     ways: Mapping[Place, DecodeOptions],
@@ -72,7 +72,7 @@ def score_model(
         generator.batch_size,
         lambda rest: (list(map(prediction_line, found)) for found in generator.in_several_ways(rest, options, "test")),
     )
-    parity = labelled_losses(spec, params, stories) if stories[0].events is not None else {}
+    parity = mean_losses(spec, params, stories) if stories[0].events is not None else {}
 
     def score(folder: Place) -> dict[str, Any]:
         lines = storage.read_bytes(folder / PREDICTIONS).splitlines()

@@ -1,1 +1,1 @@
-"""One step and one loop, for the teacher and the joint model."""
+"""One step and one loop, for every family."""

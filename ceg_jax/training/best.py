@@ -4,25 +4,21 @@ import logging
 from collections.abc import Iterable, Sequence
 
 from ceg_jax import storage
-from ceg_jax.model.ceg import Params
-from ceg_jax.model.saved import read_weights, write_weights
+from ceg_jax.nn.tensors import Params, read_weights, write_weights
 from ceg_jax.storage import Place
 from ceg_jax.training.history import Line
 
 log = logging.getLogger(__name__)
 
-CRITERION = "dev_bleu_1"
-
-
-def best_step(dev_lines: Sequence[Line], until: float = float("inf")) -> int | None:
-    """The first of the best, up to a step."""
-    lines = [line for line in dev_lines if line["step"] <= until]
-    return max(lines, key=lambda line: line[CRITERION])["step"] if lines else None
-
 
 class BestWeights:
-    def __init__(self, folder: Place) -> None:
-        self._folder = folder
+    def __init__(self, folder: Place, criterion: str) -> None:
+        self._folder, self._criterion = folder, criterion
+
+    def step(self, dev_lines: Sequence[Line], until: float = float("inf")) -> int | None:
+        """The first of the best, up to a step."""
+        lines = [line for line in dev_lines if line["step"] <= until]
+        return max(lines, key=lambda line: line[self._criterion])["step"] if lines else None
 
     def save(self, step: int, params: Params) -> None:
         write_weights(self._path(step), params)
@@ -32,7 +28,7 @@ class BestWeights:
 
     def candidates(self, dev_lines: Sequence[Line]) -> list[Line]:
         """The earlier dev passes that may still win: all of them, unless the best one's weights are gone."""
-        best = best_step(dev_lines)
+        best = self.step(dev_lines)
         if best is None or storage.exists(self._path(best)):
             return list(dev_lines)
         log.warning("%s is missing, so the best model is chosen among the others.", self._path(best))
@@ -40,7 +36,7 @@ class BestWeights:
 
     def prune(self, dev_lines: Sequence[Line], checkpoints: Iterable[int]) -> None:
         """Keeps today's best, and the best as of each checkpoint that the run may go back to."""
-        needed = [best_step(dev_lines), *(best_step(dev_lines, until) for until in checkpoints)]
+        needed = [self.step(dev_lines), *(self.step(dev_lines, until) for until in checkpoints)]
         for name in set(storage.names(self._folder)) - {self._path(step).name for step in needed if step is not None}:
             storage.remove(self._folder / name)
 

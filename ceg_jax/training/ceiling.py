@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from ceg_jax import runtime
-from ceg_jax.model.config import Compute
-from ceg_jax.model.products import product
+from ceg_jax.nn.compute import Compute
+from ceg_jax.nn.products import product
 
 
 @functools.cache

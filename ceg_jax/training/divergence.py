@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from ceg_jax.errors import UserError
 
-CHANCE = 11.0  # nats a token of a blind guess among BART's tokens; no loss near it is a sign of divergence
+CHANCE = 11.0  # nats a token of a blind guess among 60,000 tokens; no loss near it is a sign of divergence
 SPIKE = 10  # times the starting loss: a healthy run can pass through less, and recover
 WORSE = 2  # times the starting loss: too much to end on
 

@@ -5,24 +5,25 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from ceg_jax import runtime, sharding, storage
-from ceg_jax.data.batches import Batch, Batches
+from ceg_jax.batching.batches import Batches
 from ceg_jax.interrupts import Stopped, stop_requested
-from ceg_jax.model.ceg import Params
+from ceg_jax.nn.tensors import Params
 from ceg_jax.progress import progress
 from ceg_jax.storage import Place
-from ceg_jax.training.best import CRITERION, BestWeights, best_step
+from ceg_jax.training.best import BestWeights
 from ceg_jax.training.checkpoints import Checkpoints
 from ceg_jax.training.divergence import Watch
 from ceg_jax.training.history import History, Line
 from ceg_jax.training.parts import placed_batches
 from ceg_jax.training.state import Recipe, TrainState, abstract_state, initial_state
-from ceg_jax.training.step import LossFunction, Outcome, Programs, make_step
+from ceg_jax.training.step import Outcome, Programs
 
 log = logging.getLogger(__name__)
 
@@ -32,18 +33,18 @@ SECONDS_BETWEEN_CHECKPOINTS = 15 * 60  # at most, whatever `checkpoint_every` sa
 @dataclass(frozen=True)
 class Job:
     folder: Place
-    loss: LossFunction
+    step: Any  # from `make_step`
     param_shapes: Params
     initial_params: Callable[[], Params]
     batches: Batches
     recipe: Recipe
     mesh: Mesh
-    seed: int
     checkpoint_every: int
     origin: Callable[[int], str]  # of an example, for messages
-    device_seconds: Callable[[Batch], float]  # what a batch would take at the devices' matmul ceiling
+    device_seconds: Callable[[Any], float]  # what a batch would take at the devices' matmul ceiling
     evaluate: Callable[[Params], dict[str, float]] | None = None
     evals_per_epoch: int = 0
+    select_by: str = "bleu_1"
     profile_steps: range = range(0)
 
     def evaluates_at(self, step: int) -> bool:
@@ -85,7 +86,9 @@ def _runs_ahead() -> bool:
 class _Training:
     def __init__(self, job: Job, stack: ExitStack) -> None:
         self.job = job
-        self.checkpoints, self.best = Checkpoints(job.folder / "checkpoints"), BestWeights(job.folder / "best")
+        self.checkpoints = Checkpoints(job.folder / "checkpoints")
+        self.best = BestWeights(job.folder / "best", f"dev_{job.select_by}")
+        self.criterion = job.select_by.upper().replace("_", "-")
         restored = self.checkpoints.restore(abstract_state(job.param_shapes, job.recipe, job.mesh))
         self.state: TrainState = restored or initial_state(job.initial_params(), job.recipe, job.mesh)
         self.saved_step = int(self.state.step)
@@ -109,8 +112,7 @@ class _Training:
     def run(self) -> Params:
         job = self.job
         self._evaluate(self.saved_step)  # it may have stopped in the middle of a dev pass
-        micro_batches = job.batches.packer.division.micro_batches
-        update = Programs(make_step(job.loss, job.recipe, job.mesh, micro_batches=micro_batches, seed=job.seed))
+        update = Programs(job.step)
         steps = range(self.saved_step + 1, job.batches.steps + 1)
         batches, waiting = placed_batches(job.batches, steps, job.mesh, job.device_seconds), None
         self.clock = time.perf_counter()
@@ -130,7 +132,7 @@ class _Training:
                 waiting = None
                 self._pause(step)
 
-        best = best_step(self.dev_lines)
+        best = self.best.step(self.dev_lines)
         last = jax.tree.map(np.array, sharding.to_host(self.state.params)) if best is None else {}
         # A loss shows the update before it, so the last update takes one more step, whose state is thrown away.
         [(batch, _)] = placed_batches(job.batches, range(job.batches.steps, steps.stop), job.mesh, job.device_seconds)
@@ -139,7 +141,7 @@ class _Training:
         self.watch.check_end(job.batches.steps, float(outcome.loss))
         if best is None:
             return last
-        log.info("The best dev BLEU-1 was at step %d.", best)
+        log.info("The best dev %s was at step %d.", self.criterion, best)
         return self.best.load(best)
 
     def _requests(self) -> jax.Array:
@@ -158,8 +160,8 @@ class _Training:
         line = {
             "step": launched.step,
             "loss": float(outcome.loss),
-            "event_loss": None if outcome.event_loss is None else float(outcome.event_loss),
-            "ending_loss": None if outcome.ending_loss is None else float(outcome.ending_loss),
+            **dict.fromkeys(("event_loss", "ending_loss")),  # every log has these, if only as null
+            **{f"{name}_loss": float(mean) for name, mean in outcome.terms.items()},
             "learning_rate": float(outcome.learning_rate),
             "gradient_norm": float(outcome.gradient_norm),
             "seconds": seconds,
@@ -213,8 +215,8 @@ class _Training:
         scores = self.job.evaluate(self.state.params)
         line = {"step": step} | {f"dev_{key}": value for key, value in scores.items()}
         self.dev_lines.append(line)
-        log.info("Dev BLEU-1 at step %d: %.2f", step, line[CRITERION])
-        params = sharding.to_host(self.state.params) if best_step(self.dev_lines) == step else None
+        log.info("Dev %s at step %d: %.2f", self.criterion, step, scores[self.job.select_by])
+        params = sharding.to_host(self.state.params) if self.best.step(self.dev_lines) == step else None
 
         def write() -> None:
             # The weights go first: a logged best must have them.

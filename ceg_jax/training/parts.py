@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
 from ceg_jax import sharding
-from ceg_jax.data.batches import Batch, Batches, Part
-from ceg_jax.data.shapes import Shape
+from ceg_jax.batching.batches import Batches, Part, Shape
 from ceg_jax.training.feed import prefetch
 
 STEPS_AGREED_AT_ONCE = 32  # hosts agree through their devices, which holds up the queue of steps
@@ -21,13 +21,13 @@ class _Draft:
     step: int
     part: Part
     shape: Shape
-    batch: Batch
+    batch: Any
     cost: float
 
 
 def placed_batches(
-    batches: Batches, steps: range, mesh: Mesh, cost: Callable[[Batch], float]
-) -> Iterator[tuple[Batch, float]]:
+    batches: Batches, steps: range, mesh: Mesh, cost: Callable[[Any], float]
+) -> Iterator[tuple[Any, float]]:
     """Each step's batch on the devices, with its `cost` summed over the parts. All hosts must draw from it together."""
     packs = sharding.own_packs(batches.packer.division.packs, mesh)
     at_once = STEPS_AGREED_AT_ONCE if jax.process_count() > 1 else 1
@@ -44,9 +44,9 @@ def placed_batches(
         for drafts in prefetch(lambda first: list(map(draft, steps[first : first + at_once])), firsts):
             hosts = sharding.gather([(mine.shape, mine.cost) for mine in drafts])
             for mine, *parts in zip(drafts, *hosts, strict=True):
-                yield mine, [Shape(*shape) for shape, _ in parts], sum(spent for _, spent in parts)
+                yield mine, [type(mine.shape)(*shape) for shape, _ in parts], sum(spent for _, spent in parts)
 
-    def place(agreement: tuple[_Draft, list[Shape], float]) -> tuple[Batch, float]:
+    def place(agreement: tuple[_Draft, list[Shape], float]) -> tuple[Any, float]:
         mine, chosen, total = agreement
         shape = batches.common_shape(mine.step, chosen)
         return sharding.place_own_packs(mine.batch if shape == mine.shape else mine.part.fill(shape), mesh), total

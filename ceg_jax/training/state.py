@@ -10,22 +10,23 @@ from flax import struct
 from jax.sharding import Mesh
 
 from ceg_jax import sharding
-from ceg_jax.model.ceg import Params
+from ceg_jax.nn.tensors import Params
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """AdamW without weight decay, at a rate that rises linearly and then falls linearly to 0."""
+    """AdamW without weight decay, at a rate that rises linearly, and then falls linearly to 0 or stays constant."""
 
     learning_rate: float
     steps: int
     warmup_ratio: float = 0.0
     clip_norm: float = 0.0  # 0 is none
+    schedule: str = "linear"
 
     def rate(self, updates_done: Any) -> Any:
-        warmup = round(self.warmup_ratio * self.steps)
-        falling = (self.steps - updates_done) / max(self.steps - warmup, 1)
-        return self.learning_rate * jnp.where(updates_done < warmup, updates_done / max(warmup, 1), falling)
+        peak, warmup = self.learning_rate, round(self.warmup_ratio * self.steps)
+        after = optax.linear_schedule(peak, 0 if self.schedule == "linear" else peak, max(self.steps - warmup, 1))
+        return optax.join_schedules([optax.linear_schedule(0, peak, max(warmup, 1)), after], [warmup])(updates_done)
 
     def optimiser(self) -> optax.GradientTransformation:
         clip = optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity()

@@ -12,16 +12,12 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
 from ceg_jax import runtime, sharding
-from ceg_jax.data.batches import Batch, Division
-from ceg_jax.data.examples import Examples
-from ceg_jax.model.ceg import Params
-from ceg_jax.model.fsdp import as_shards
-from ceg_jax.model.loss import Losses, token_count
+from ceg_jax.nn.fsdp import as_shards
+from ceg_jax.nn.loss import Losses, Term
+from ceg_jax.nn.tensors import Params
 from ceg_jax.training.state import Recipe, TrainState
 
-LossFunction = Callable[[Params, Batch, Array], Losses]  # the array is the dropout key
-
-CPU_MICRO_BATCH_TOKENS = 2000  # two stories; more takes memory and gains little speed
+LossFunction = Callable[[Params, Any, Array], Losses]  # of the weights, a batch and the dropout key
 
 
 @struct.dataclass
@@ -29,41 +25,42 @@ class Outcome:
     """All from before the update, and the same on every host."""
 
     loss: Array
-    event_loss: Array | None
-    ending_loss: Array | None
+    terms: dict[str, Array]  # unweighted means
     gradient_norm: Array
     learning_rate: Array
     requests: Array  # true where any host asked
 
 
-def divide(examples: Examples, batch_size: int, mesh: Mesh, micro_batch_size: int) -> Division:
-    """Unless told otherwise, an accelerator takes its whole share at once, and a CPU only what keeps it busy."""
-    if not micro_batch_size and sharding.platform_of(mesh) == "cpu":
-        tokens = len(examples.events.values) + len(examples.contexts.values)
-        micro_batch_size = max(1, round(CPU_MICRO_BATCH_TOKENS * len(examples) / tokens))
-    return Division.of(batch_size, mesh.size, micro_batch_size)
-
-
-def make_step(loss: LossFunction, recipe: Recipe, mesh: Mesh, *, micro_batches: int = 1, seed: int = 0) -> Any:
+def make_step(
+    loss: LossFunction,
+    recipe: Recipe,
+    mesh: Mesh,
+    *,
+    micro_batches: int = 1,
+    seed: int = 0,
+    weights: Callable[[Array], dict[str, Any]] = lambda step: {},
+) -> Any:
     """Returns step(state, batch, requests) -> (state, Outcome). The old state is donated.
 
     `requests` is [devices, flags]. It rides along with the gradients, so that hosts agree on when to save or stop.
     """
 
-    def on_device(specs: Any, params: Params, batch: Batch, requests: Array, step: Array) -> tuple[Params, Any]:
+    def on_device(specs: Any, params: Params, batch: Any, requests: Array, step: Array) -> tuple[Params, Any]:
         key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), step)
         key = jax.random.fold_in(key, jax.lax.axis_index(sharding.AXES))
-        gradients, losses = _accumulate(
-            lambda params, *rest: loss(as_shards(params, specs), *rest), params, batch, key, micro_batches
-        )
+
+        def weighted(params: Params, *rest: Any) -> Losses:
+            return Losses(loss(as_shards(params, specs), *rest).terms, weights(step + 1))
+
+        gradients, shares = _accumulate(weighted, params, batch, key, micro_batches)
         # The gradient of a split weight comes already summed over the devices that share it.
         gradients = jax.tree.map(lambda part, spec: _sum_over(mesh, part, done=spec), gradients, specs)
-        return gradients, _sum_over(mesh, (losses, requests[0]))
+        return gradients, _sum_over(mesh, (shares, requests[0]))
 
-    def step(state: TrainState, batch: Batch, requests: Array) -> tuple[TrainState, Outcome]:
+    def step(state: TrainState, batch: Any, requests: Array) -> tuple[TrainState, Outcome]:
         shardings = sharding.state_shardings(state, mesh)
         specs, whole, by_pack = jax.tree.map(lambda to: to.spec, shardings.params), PartitionSpec(), sharding.BY_PACK
-        gradients, (losses, requests) = jax.shard_map(
+        gradients, ((total, terms), requests) = jax.shard_map(
             functools.partial(on_device, specs),
             mesh=mesh,
             in_specs=(specs, by_pack, by_pack, whole),
@@ -72,9 +69,8 @@ def make_step(loss: LossFunction, recipe: Recipe, mesh: Mesh, *, micro_batches: 
         )(state.params, batch, requests, state.step)
         updates, optimiser = recipe.optimiser().update(gradients, state.optimiser, state.params)
         outcome = Outcome(
-            loss=losses.total,
-            event_loss=losses.event.mean if losses.event else None,
-            ending_loss=losses.ending.mean if losses.ending else None,
+            loss=total,
+            terms=terms,
             gradient_norm=optax.tree.norm(gradients),
             learning_rate=recipe.rate(state.step),
             requests=requests > 0,
@@ -91,14 +87,14 @@ class Programs:
     def __init__(self, step: Any) -> None:
         self._step, self._by_shape = step, dict[tuple[Any, ...], Any]()
 
-    def for_inputs(self, state: TrainState, batch: Batch, requests: Array) -> Any:
+    def for_inputs(self, state: TrainState, batch: Any, requests: Array) -> Any:
         shape = tuple(array.shape for array in jax.tree.leaves(batch))
         if shape not in self._by_shape:
             self._by_shape[shape] = self._step.lower(state, batch, requests).compile()
             runtime.release_freed_memory()
         return self._by_shape[shape]
 
-    def __call__(self, state: TrainState, batch: Batch, requests: Array) -> tuple[TrainState, Outcome]:
+    def __call__(self, state: TrainState, batch: Any, requests: Array) -> tuple[TrainState, Outcome]:
         return self.for_inputs(state, batch, requests)(state, batch, requests)
 
 
@@ -107,26 +103,30 @@ def _sum_over(mesh: Mesh, tree: Any, done: Collection[str] = ()) -> Any:
     return jax.lax.psum(tree, axes) if axes else tree
 
 
-def _accumulate(loss: LossFunction, params: Params, batch: Batch, key: Array, count: int) -> tuple[Params, Losses]:
-    """This device's share of the gradient. Every token weighs the same, whichever device or micro-batch holds it."""
-    tokens = [
-        jax.lax.psum(token_count(labels), sharding.AXES) if labels else 0
-        for labels in (batch.event_labels, batch.ending_labels)
-    ]
+def _accumulate(loss: LossFunction, params: Params, batch: Any, key: Array, count: int) -> tuple[Params, Any]:
+    """This device's share of the gradient, of the objective and of each term's mean.
 
-    def share(params: Params, part: Batch, key: Array) -> tuple[Array, Losses]:
-        losses = loss(params, part, key)
-        pairs = zip((losses.event, losses.ending), tokens, strict=True)
-        return sum((summed.nats / total for summed, total in pairs if summed is not None), jnp.zeros(())), losses
+    Each sum is divided by its count over the whole step, so a token weighs the same in any device or micro-batch.
+    """
+
+    def counts_of(inputs: tuple[Any, Array]) -> dict[str, Array]:  # the compiler drops the rest of this pass
+        return {name: jnp.asarray(term.count) for name, term in loss(params, *inputs).terms.items()}
+
+    def share(params: Params, part: Any, key: Array) -> tuple[Array, Any]:
+        own = loss(params, part, key)
+        losses = Losses({name: Term(term.sum, counts[name]) for name, term in own.terms.items()}, own.weights)
+        return (total := losses.total), (total, {name: term.mean for name, term in losses.terms.items()})
 
     gradient = jax.grad(share, has_aux=True)
     if count == 1:
+        counts = jax.lax.psum(counts_of((batch, key)), sharding.AXES)
         return gradient(params, batch, key)
 
-    def add(total: Params, inputs: tuple[Batch, Array]) -> tuple[Params, Losses]:
-        gradients, losses = gradient(params, *inputs)
-        return jax.tree.map(jnp.add, total, gradients), losses
+    def add(total: Params, inputs: tuple[Any, Array]) -> tuple[Params, Any]:
+        gradients, shares = gradient(params, *inputs)
+        return jax.tree.map(jnp.add, total, gradients), shares
 
-    parts = jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[1:]), batch)
-    gradients, losses = jax.lax.scan(add, optax.tree.zeros_like(params), (parts, jax.random.split(key, count)))
-    return gradients, jax.tree.map(jnp.sum, losses)
+    parts = jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[1:]), batch), jax.random.split(key, count)
+    counts = jax.lax.psum(jax.tree.map(jnp.sum, jax.lax.map(counts_of, parts)), sharding.AXES)
+    gradients, shares = jax.lax.scan(add, optax.tree.zeros_like(params), parts)
+    return gradients, jax.tree.map(jnp.sum, shares)

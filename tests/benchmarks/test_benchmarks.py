@@ -23,7 +23,7 @@ def benchmark(name, *flags, devices=1):
 def test_the_tuned_peer_computes_the_twins_losses_and_both_decode():
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     from benchmarks import peers
-    from ceg_jax.pytorch.twin import Twin, mean_losses
+    from ceg_jax.families.ceg.pytorch.twin import Twin, mean_losses
 
     config = vars(workload.SIZES["tiny"]) | {"init_std": 0.3}
     twin = Twin(transformers.BartConfig(**config, attn_implementation="eager"), "states").eval()
@@ -61,6 +61,13 @@ def test_speed_measures_each_side():
     pytest.importorskip("torch")
     table = benchmark("speed", "--size=tiny", "--rounds=1", "--tasks=decode", "--sides=ours,tuned", "--format=csv")
     assert [line.split(",")[:2] for line in table.splitlines()[1:3]] == [["decode", "ours"], ["decode", "tuned"]]
+
+
+@pytest.mark.long
+def test_speed_measures_the_baselines():
+    pytest.importorskip("torch")
+    flags = ["--size=tiny", "--rounds=1", "--tasks=gpt2,seq2seq", "--sides=ours,release-style", "--format=csv"]
+    assert [line.split(",")[3] for line in benchmark("speed", *flags).splitlines()[1:5]] == ["16", "16", "128", "128"]
 
 
 @pytest.mark.long

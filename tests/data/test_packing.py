@@ -9,13 +9,14 @@ from hypothesis import strategies as st
 
 from benchmarks.workload import synthetic
 from ceg_jax import UserError
-from ceg_jax.data.batches import Batches, Division, Packer
-from ceg_jax.data.examples import Examples, Question, Text, tokenise
-from ceg_jax.data.packing import NOTHING, fill_rows
-from ceg_jax.data.ragged import Ragged
+from ceg_jax.batching.batches import Batches, Division
+from ceg_jax.batching.packing import NOTHING, fill_rows
+from ceg_jax.batching.ragged import Ragged
 from ceg_jax.data.records import Relation
 from ceg_jax.data.relations import PAPER_RELATIONS
-from ceg_jax.data.tokens import Tokenizer
+from ceg_jax.families.ceg.examples import Examples, Question, Text, tokenise
+from ceg_jax.families.ceg.packer import EventPacker
+from ceg_jax.families.ceg.tokens import BartTokenizer
 from tests import tiny
 
 TOKENIZER = tiny.tokenizer()
@@ -51,7 +52,7 @@ def test_a_batch_unpacks_to_its_stories_however_it_is_divided(stories, devices, 
         np.array([prompt for _, prompt in flat]),
         np.array(list(map(len, stories))),
     )
-    batch = Packer(examples, Division.of(len(stories), devices, micro_batch_size)).batch(np.arange(len(stories)))
+    batch = EventPacker(examples, Division.of(len(stories), devices, micro_batch_size)).batch(np.arange(len(stories)))
 
     found = {}
     for pack in range(len(batch.context.ids)):
@@ -95,7 +96,7 @@ def test_tokenising_word_by_word_gives_the_tokens_of_the_whole_text(added, strip
     backend.add_tokens(added)
     if strips:
         backend.normalizer = tokenizers.normalizers.Strip()
-    tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(backend.to_str()))
+    tokenizer = BartTokenizer(tokenizers.Tokenizer.from_str(backend.to_str()))
     flat = tokenizer.encode_flat(texts)
     assert [flat[index].tolist() for index in range(len(flat))] == tokenizer.encode(texts)
 
@@ -114,7 +115,7 @@ def test_a_story_that_overruns_the_position_table_is_named():
 
 def test_an_epoch_holds_each_story_once_and_depends_only_on_the_seed():
     def order(seed):
-        batches = Batches(Packer(synthetic(10, 100), Division.of(4)), batch_size=4, epochs=2, seed=seed)
+        batches = Batches(EventPacker(synthetic(10, 100), Division.of(4)), batch_size=4, epochs=2, seed=seed)
         return [story for step in range(1, batches.steps + 1) for story in batches.stories(step)]
 
     assert sorted(order(1)[:10]) == sorted(order(1)[10:]) == list(range(10))
@@ -124,7 +125,9 @@ def test_an_epoch_holds_each_story_once_and_depends_only_on_the_seed():
 
 @pytest.mark.parametrize("batch_size", [4, 64, 512])
 def test_a_run_has_at_most_four_shapes_and_little_padding(batch_size):
-    batches = Batches(Packer(synthetic(1024, 100), Division.of(batch_size)), batch_size=batch_size, epochs=2, seed=0)
+    batches = Batches(
+        EventPacker(synthetic(1024, 100), Division.of(batch_size)), batch_size=batch_size, epochs=2, seed=0
+    )
     built = [batches[step] for step in range(1, batches.steps + 1)]
     assert len({tuple(array.shape for array in jax.tree.leaves(batch)) for batch in built}) <= 4
     padding = sum((batch.events.layout.stories == NOTHING).sum() for batch in built)

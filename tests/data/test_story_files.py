@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from ceg_jax.data.records import Story
 from ceg_jax.data.relations import PAPER_RELATIONS
-from ceg_jax.data.stories import check_event_counts, read_stories, release_line, story_from_text
+from ceg_jax.data.stories import check_event_counts, read_stories, story_from_text
+from ceg_jax.data.story_files import release_line
 from ceg_jax.errors import UserError
 
 CONTEXT = ("Al woke.", "Mr. Ash  knocked.", "Al hid.", "Ash left.")

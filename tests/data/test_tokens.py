@@ -7,10 +7,10 @@ import pytest
 import tokenizers
 
 from ceg_jax.data.records import Story
-from ceg_jax.data.tokens import EOS, Tokenizer
 from ceg_jax.errors import UserError
-from ceg_jax.model.saved import load_spec, save_model
-from ceg_jax.pipeline import texts
+from ceg_jax.families.ceg import texts
+from ceg_jax.families.ceg.tokens import EOS, BartTokenizer
+from ceg_jax.families.saved import load_spec, save_model
 from tests import tiny
 
 TEXT = "Then [MALE] met [MALE]."
@@ -27,7 +27,7 @@ def backend(tmp_path):
 
 
 def spec_with(folder, rows):
-    return dataclasses.replace(tiny.spec(vocab_size=rows), tokenizer=Tokenizer.load(folder))
+    return dataclasses.replace(tiny.spec(vocab_size=rows), tokenizer=BartTokenizer.load(folder))
 
 
 @pytest.mark.parametrize("layout", ["tokenizer.json", "vocab.json", "saved again"])
@@ -37,8 +37,8 @@ def test_an_added_special_token_is_one_id_and_survives_decoding(backend, tmp_pat
         backend.model.save(str(tmp_path))
         (tmp_path / "added_tokens.json").write_text(json.dumps({"[MALE]": backend.token_to_id("[MALE]")}))
     elif layout == "saved again":
-        Tokenizer.load(tmp_path).save(tmp_path)
-    tokenizer, expected = Tokenizer.load(tmp_path), backend.encode(TEXT).ids
+        BartTokenizer.load(tmp_path).save(tmp_path)
+    tokenizer, expected = BartTokenizer.load(tmp_path), backend.encode(TEXT).ids
     assert expected.count(backend.token_to_id("[MALE]")) == 2
     assert tokenizer.encode([TEXT])[0] == tokenizer.encode_flat([TEXT])[0].tolist() == expected
     assert tokenizer.decode([[*expected, EOS]]) == [TEXT]

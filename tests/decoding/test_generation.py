@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 
 from ceg_jax import Story, load_model, sharding
-from ceg_jax.data.batches import Division, Packer
-from ceg_jax.data.examples import Examples
-from ceg_jax.data.ragged import Ragged
-from ceg_jax.data.shapes import Shape
+from ceg_jax.batching.batches import Division
+from ceg_jax.batching.ragged import Ragged
+from ceg_jax.decoding.devices import Devices
 from ceg_jax.decoding.options import DecodeOptions
-from ceg_jax.decoding.writer import Writer
-from ceg_jax.model.ceg import CEG
-from ceg_jax.pipeline import texts
+from ceg_jax.families.ceg import texts
+from ceg_jax.families.ceg.decoding.writer import TokenWriter
+from ceg_jax.families.ceg.examples import Examples
+from ceg_jax.families.ceg.model import CEG
+from ceg_jax.families.ceg.packer import EventPacker
+from ceg_jax.families.ceg.shapes import Shape
 from tests import tiny
 
 CAP = 12
@@ -31,7 +33,7 @@ def test_decoding_with_the_cache_equals_decoding_without_it(memory):
         examples = Examples(
             Ragged.of([context]), Ragged.of([ending]), Ragged.of(events), prompt_lengths, np.array([len(events)])
         )
-        batch = Packer(examples, Division.of(1), with_text=memory == "text").batch(np.array([0]), (roomy,))
+        batch = EventPacker(examples, Division.of(1), with_text=memory == "text").batch(np.array([0]), (roomy,))
         last = np.flatnonzero((batch.event_labels, batch.ending_labels)[part].targets[0] >= 0)[-1]
         return int(np.asarray(logits(batch)[part])[0, last].argmax())
 
@@ -42,7 +44,7 @@ def test_decoding_with_the_cache_equals_decoding_without_it(memory):
         return written
 
     examples = texts.examples_of([texts.for_generation(story, spec) for story in UNSEEN], spec)
-    writer = Writer(spec.config, params, DecodeOptions(max_new_tokens=CAP), sharding.local_mesh(), 4)
+    writer = TokenWriter(spec.config, Devices(params, sharding.local_mesh()), DecodeOptions(max_new_tokens=CAP), 4)
     reading = writer.write_events(examples)
     endings = writer.write_endings(reading, writer.remember(reading))
 
@@ -81,6 +83,6 @@ def test_samples_depend_on_the_seed_and_not_on_the_neighbours(model):
 def test_an_event_stops_at_the_end_of_the_position_table():
     spec = tiny.spec(teacher=True, max_position_embeddings=16)
     examples = texts.examples_of([texts.for_generation(tiny.STORIES[2], spec)], spec)
-    writer = Writer(spec.config, tiny.params(spec.config), DecodeOptions(), sharding.local_mesh(), 1)
+    writer = TokenWriter(spec.config, Devices(tiny.params(spec.config), sharding.local_mesh()), DecodeOptions(), 1)
     fed = examples.prompt_lengths + [len(event) - 1 for event in writer.write_events(examples).events]
     assert fed.tolist() == [16, 16, 16]

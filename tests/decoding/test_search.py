@@ -9,9 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ceg_jax.decoding import rules
-from ceg_jax.decoding.search import Items, Strategy, search
+from ceg_jax.decoding import search as module
+from ceg_jax.decoding.search import Items, recurrent, search
 
 END, A, B, C = 2, 3, 4, 5
+Strategy = functools.partial(module.Strategy, end=END)
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -70,6 +72,30 @@ def test_each_item_follows_its_own_path_to_its_own_limit_while_the_batch_narrows
         return path
 
     assert paths(transitions, Strategy(8), *zip(*items, strict=True)) == [walk(*item) for item in items]
+
+
+def test_a_banned_token_is_never_chosen_and_the_end_waits_for_the_fewest_tokens():
+    hasty = chain(start={END: 0.5, A: 0.3, B: 0.2}, a={END: 1}, b={END: 1})
+    for beams in (1, 2):
+        assert paths(hasty, Strategy(3, beams, 0)) == [[END]]
+        assert paths(hasty, Strategy(3, beams, 0, min_new_tokens=1)) == [[A, END]]
+        assert paths(hasty, Strategy(3, beams, 0, min_new_tokens=1, banned=(A,))) == [[B, END]]
+
+
+@jax.jit
+def search_with_a_memory(transitions):
+    """The state is the token before the last."""
+    items = Items(jnp.zeros((1, 1, 1), int), jnp.full((1, 1), 4), jnp.zeros((1, 1, 2), jnp.uint32))
+    step = recurrent(lambda before, last: (jnp.log(transitions)[before, last], last))
+    return search(step, jnp.zeros((1, 1, 64), int), items, Strategy(4, beams=64, length_penalty=0, banned=(END,)))
+
+
+@given(st.integers(0, 10_000))
+def test_a_recurrent_state_follows_its_beam(seed):
+    transitions = np.random.default_rng(seed).dirichlet(np.ones(5), size=(5, 5))
+    every = itertools.product((0, 1, A, B), repeat=4)
+    best = max(every, key=lambda path: np.log(transitions[(0, 0, *path[:2]), (0, *path[:3]), path]).sum())
+    assert search_with_a_memory(transitions).tokens[0, 0].tolist() == list(best)
 
 
 def test_blocking_stops_a_loop():

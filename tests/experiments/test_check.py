@@ -1,6 +1,7 @@
 """`ceg check` passes on a sound machine, and notices faults that are put into one side."""
 
 import dataclasses
+import functools
 import os
 import subprocess
 import sys
@@ -50,13 +51,13 @@ def test_a_wrong_gradient_a_wrong_decoder_and_a_wrong_restore_are_noticed(monkey
         return jax.tree.map(lambda array: array * factor, params)
 
     # Only the devices' side has a micro-batch of several stories, and only it decodes them in order.
-    loss, writer_on, restore = agreement.Setup.loss.fget, agreement.writer_on, Checkpoints.restore
+    loss, writer_on, restore = agreement.Setup.loss, agreement.writer_on, Checkpoints.restore
 
     def with_a_steeper_gradient(setup):
         def steeper(params, *rest):
-            return loss(setup)(jax.tree.map(lambda x: x + 0.01 * (x - jax.lax.stop_gradient(x)), params), *rest)
+            return loss(setup, jax.tree.map(lambda x: x + 0.01 * (x - jax.lax.stop_gradient(x)), params), *rest)
 
-        return steeper if setup.stage.micro_batch_size > 1 else loss(setup)
+        return steeper if setup.stage.micro_batch_size > 1 else functools.partial(loss, setup)
 
     def restore_badly(*arguments):
         state = restore(*arguments)

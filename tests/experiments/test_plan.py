@@ -9,10 +9,10 @@ import sys
 import jax
 import pytest
 
-from ceg_jax.decoding.writer import Writer
 from ceg_jax.experiments import gpu_compiler, machine
 from ceg_jax.experiments.roofline import Rates
-from ceg_jax.model.flops import training_flops
+from ceg_jax.families.ceg.decoding.writer import TokenWriter
+from ceg_jax.families.ceg.flops import training_flops
 from tests import tiny
 
 
@@ -56,8 +56,10 @@ def test_unlabelled_stories_are_planned_through_every_stage(ceg, plan, world, tm
     short |= {"decode.batch_size": 3}
     stages, _ = plan("teacher,labelling,joint,decoding", short)
 
-    write_events, batches = Writer.write_events, []
-    monkeypatch.setattr(Writer, "write_events", lambda w, *a: batches.append(w._config.teacher) or write_events(w, *a))
+    write_events, batches = TokenWriter.write_events, []
+    monkeypatch.setattr(
+        TokenWriter, "write_events", lambda w, *a: batches.append(w._config.teacher) or write_events(w, *a)
+    )
     assert ceg(*world.train(tmp_path / "run", short))[0] == 0
     steps = {
         name: tiny.read_lines(tmp_path / "run" / name / "metrics.jsonl")[-1]["step"] for name in ("teacher", "joint")
@@ -75,7 +77,7 @@ def test_a_stage_that_does_not_fit_names_a_setting_with_which_it_does(plan, monk
     sample = {"data.stories": "sample", "data.knowledge": "", "model.relations": "", "joint.batch_size": 8}
     sample |= {"joint.max_steps": 2, "data.max_test_stories": 8}
     bart = dataclasses.replace(tiny.BART, max_position_embeddings=512)
-    monkeypatch.setattr("ceg_jax.model.pretrained._read_config", lambda *_: bart)
+    monkeypatch.setattr("ceg_jax.families.ceg.pretrained._read_config", lambda *_: bart)
     needed, present = plan(stage, sample | {key: 8})[0][stage]["peak_bytes"], machine.Machine.present
     monkeypatch.setattr(
         machine.Machine, "present", lambda *a: dataclasses.replace(present(*a), usable_bytes=needed * 0.7)

@@ -82,7 +82,7 @@ def test_the_estimated_trips_are_those_that_the_search_makes(items):
         return logits, logits, cache
 
     prompts = search.Items(np.zeros((2, items, 1), np.int32), limits, np.zeros((2, items, 2), np.uint32))
-    run = jax.jit(lambda prompts: search.search(never_ending, (), prompts, search.Strategy(30)))
+    run = jax.jit(lambda prompts: search.search(never_ending, (), prompts, search.Strategy(30, end=2)))
     np.testing.assert_array_equal(run(prompts).lengths, limits)
     jax.effects_barrier()
     assert search_trips(limits) == [widths.count(width) for width in dict.fromkeys(widths)]

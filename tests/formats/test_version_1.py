@@ -72,11 +72,20 @@ def test_the_checkpoint_takes_a_further_step(ceg, run):
     assert np.abs(load_model(run / "model").params["embedding"] - restored[0]).max() == pytest.approx(0.002, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [("joint.schedule=constant", "joint.schedule was 'linear'"), ("model.family=seq2seq", "model.family was 'ceg'")],
+)
+def test_a_key_that_the_run_lacks_counts_as_its_default(ceg, run, change, message):
+    status, _, log = ceg(*TRAIN, f"--config.{change}")
+    assert status == 2 and message in log
+
+
 def test_a_run_of_a_newer_format_is_refused(ceg, run):
-    (run / "config.json").write_text('{"format_version": 2}')
+    (run / "config.json").write_text('{"format_version": 3}')
     for command in (TRAIN, ["compare", run]):
         status, _, log = ceg(*command)
-        assert status == 2 and "format version 2" in log
+        assert status == 2 and "format version 3" in log
 
 
 def test_the_counts_beside_labels_are_read(ceg, run):

@@ -6,11 +6,11 @@ import numpy as np
 import optax
 import pytest
 
-from ceg_jax.data.batches import Division
-from ceg_jax.data.shapes import Shape
-from ceg_jax.model.ceg import losses
-from ceg_jax.model.config import MEMORIES
-from ceg_jax.model.flops import training_flops
+from ceg_jax.batching.batches import Division
+from ceg_jax.families.ceg.config import MEMORIES
+from ceg_jax.families.ceg.flops import training_flops
+from ceg_jax.families.ceg.model import losses
+from ceg_jax.families.ceg.shapes import Shape
 from tests import tiny
 
 ROOMY = Shape(event_rows=6, event_labels=128, context_tokens=64, ending_tokens=48, text_rows=3, row_length=96)

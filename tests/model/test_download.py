@@ -13,7 +13,7 @@ import safetensors.numpy
 import tokenizers
 
 from ceg_jax import UserError
-from ceg_jax.model.pretrained import Pretrained
+from ceg_jax.families.ceg.pretrained import Pretrained
 from tests import tiny
 
 

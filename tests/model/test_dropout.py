@@ -5,8 +5,8 @@ import jax
 import numpy as np
 import pytest
 
-from ceg_jax.model import dropout
-from ceg_jax.model.ceg import losses
+from ceg_jax.families.ceg.model import losses
+from ceg_jax.nn import dropout
 from tests import tiny
 
 RATES = {"dropout": 0.1, "attention_dropout": 0.2, "activation_dropout": 0.3}

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from ceg_jax import sharding
-from ceg_jax.model import attention
-from ceg_jax.model.ceg import losses
-from ceg_jax.model.config import Compute
-from ceg_jax.model.kernels import tiles
-from ceg_jax.training import fusion
+from ceg_jax.families.ceg.model import losses
+from ceg_jax.nn import attention
+from ceg_jax.nn.bart import fusion
+from ceg_jax.nn.compute import Compute
+from ceg_jax.nn.kernels import tiles
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(not tiles.HAS_TRITON, reason="this JAX has no Triton backend")

@@ -5,10 +5,12 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+from flax import serialization
+from flax.traverse_util import unflatten_dict
 
 from ceg_jax import UserError, load_model
-from ceg_jax.model.pretrained import Pretrained
-from ceg_jax.model.saved import save_model
+from ceg_jax.families.ceg.pretrained import Pretrained
+from ceg_jax.families.saved import save_model
 from tests import tiny
 
 
@@ -29,6 +31,33 @@ def test_bart_is_copied_into_all_three_stacks_under_any_of_its_namings(bart, pre
     source = tiny.params(tiny.spec(teacher=True).config, scale=0.05)
     expected = source | {"generation_decoder": source["inference_decoder"], "generation_output": source["embedding"]}
     jax.tree.map(np.testing.assert_array_equal, Pretrained.open(str(bart)).params(tiny.spec().config), expected)
+
+
+def as_flax(folder):
+    """As transformers 4 saved its Flax BART."""
+    flax = {}
+    for name, value in safetensors.numpy.load_file(folder / "model.safetensors").items():
+        *path, last = name.removeprefix("model.").split(".")
+        if last == "weight":
+            last = (
+                "scale" if value.ndim == 1 else "embedding" if path[-1] in ("shared", "embed_positions") else "kernel"
+            )
+        flax[*path, last] = value.T if last == "kernel" else value
+    (folder / "flax_model.msgpack").write_bytes(serialization.msgpack_serialize(unflatten_dict(flax)))
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+
+
+def test_a_bart_without_safetensors_loads_from_its_flax_weights_and_never_from_a_pickle(bart):
+    config = tiny.spec(teacher=True).config
+    as_flax(bart)
+    jax.tree.map(np.testing.assert_array_equal, Pretrained.open(str(bart)).params(config), tiny.params(config, 0.05))
+    weights = bart / "flax_model.msgpack"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(UserError, match=r"flax_model\.msgpack is damaged or incomplete"):
+        Pretrained.open(str(bart)).params(config)
+    weights.unlink()
+    with pytest.raises(UserError, match="is a pickle, and is not read"):
+        Pretrained.open(str(bart)).params(config)
 
 
 def test_a_missing_tensor_is_named(bart):
@@ -69,8 +98,8 @@ def test_a_saved_model_can_be_moved(saved, tmp_path):
 
 
 def test_a_newer_format_is_refused(saved):
-    (saved / "model.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(UserError, match="format version 2, and this release reads up to 1"):
+    (saved / "model.json").write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(UserError, match="format version 3, and this release reads up to 2"):
         load_model(saved)
 
 

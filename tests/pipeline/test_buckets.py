@@ -7,8 +7,8 @@ import pytest
 
 from ceg_jax import UserError, load_model, storage
 from ceg_jax.data.stories import read_stories
-from ceg_jax.model.config import ModelConfig
-from ceg_jax.model.pretrained import Pretrained
+from ceg_jax.families.ceg.config import ModelConfig
+from ceg_jax.families.ceg.pretrained import Pretrained
 from tests import tiny
 
 

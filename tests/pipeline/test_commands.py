@@ -12,14 +12,13 @@ import jax
 import numpy as np
 import pytest
 import sacrebleu
-import scipy.stats
 
 from ceg_jax import load_model
 from ceg_jax.cli import main
 from ceg_jax.data.relations import PAPER_RELATIONS
-from ceg_jax.model.ceg import CEG
-from ceg_jax.model.saved import load_params, load_spec, save_model
-from ceg_jax.pipeline.probes import Accuracy
+from ceg_jax.families.ceg.model import CEG
+from ceg_jax.families.saved import load_params, load_spec, save_model
+from ceg_jax.pipeline.cloze import Accuracy
 from tests import tiny
 
 CAP = "--max_new_tokens=12"
@@ -106,9 +105,8 @@ def test_cloze_picks_the_ending_that_the_model_learnt(ceg, trained, tmp_path):
 
 
 def test_the_cloze_interval_is_wilsons():
-    expected = scipy.stats.binomtest(130, 200).proportion_ci(method="wilson")
     found = Accuracy.of([True] * 130 + [False] * 70)
-    assert (found.value, found.low, found.high) == pytest.approx((65, 100 * expected.low, 100 * expected.high))
+    assert (found.value, found.low, found.high) == pytest.approx((65, 58.16, 71.27), abs=0.01)
 
 
 @pytest.mark.parametrize(("model", "items"), [("teacher/model", 3), ("model", 2)])

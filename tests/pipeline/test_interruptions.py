@@ -19,7 +19,7 @@ SHORT = {
 A_STEP = "ceg_jax.training.loop._Training._record"
 KILLS = {
     "the teacher": (A_STEP, 4),
-    "labelling": ("ceg_jax.pipeline.teacher.release_line", 4),
+    "labelling": ("ceg_jax.families.ceg.teacher.release_line", 4),
     "a save": ("orbax.checkpoint.PyTreeCheckpointHandler.finalize", 2),
     "joint training": (A_STEP, 2),
     "the dev pass": ("ceg_jax.pipeline.joint.score_endings", 3),

@@ -5,8 +5,9 @@ import shlex
 import numpy as np
 import pytest
 
+from ceg_jax.experiments.sweep import summarise
+from ceg_jax.families.ceg.family import CegFamily
 from ceg_jax.pipeline.config import load_settings, parse_overrides
-from ceg_jax.pipeline.sweep import summarise
 from tests import tiny
 
 
@@ -24,8 +25,8 @@ def test_a_dry_run_has_one_teacher_for_all_variants_but_the_blind_one(ceg, tmp_p
     seeing, blind = (command[3].removeprefix("--workdir=") + "/labelled" for command in commands[:2])
     sources = {name.split("/")[0]: settings.data.stories for name, settings in runs.items()}
     assert (sources.pop("bart"), sources.pop("blind_teacher"), set(sources.values())) == ("sample", blind, {seeing})
-    assert runs["no_emotion/seed-2"].model.relation_types == "event,location,possession,attribute"
-    assert (runs["no_joint/seed-2"].model.memory, runs["no_joint/seed-2"].seed) == ("text", 2)
+    assert runs["no_emotion/seed-2"].options.relation_types == "event,location,possession,attribute"
+    assert (runs["no_joint/seed-2"].options.memory, runs["no_joint/seed-2"].seed) == ("text", 2)
 
 
 @pytest.mark.long
@@ -45,6 +46,21 @@ def test_a_sweep_continues_shares_its_labels_and_ends_with_a_table(ceg, world, t
     assert (row["Variant"], row["Seeds"]) == ("ceg", "2")
     assert row["DISTINCT-1"] == f"{np.mean(scores):.2f} ± {np.std(scores, ddof=1):.2f}"
     assert len({tiny.read_lines(run / "joint" / "metrics.jsonl")[0]["loss"] for run in runs}) == 2
+
+
+def test_variants_of_other_families_need_no_labels_and_a_new_model_key_needs_no_new_teacher(ceg, tmp_path):
+    (tmp_path / "mixed.py").write_text(
+        """
+from ceg_jax import load_config
+VARIANTS = ["ceg", "text", "gpt2", "seq2seq"]
+def get_config(variant="ceg"):
+    return load_config({"ceg": "joint", "text": "ablation:no_joint"}.get(variant, variant))
+"""
+    )
+    commands = ceg("sweep", f"--config={tmp_path / 'mixed.py'}", "--dry_run")[1].splitlines()
+    assert ["--stop_after=labels" in command for command in commands] == [True, False, False, False, False]
+    assert ["labels/labelled" in command for command in commands[1:]] == [True, True, False, False]
+    assert not CegFamily.shapes_preparation("model.a_later_key")
 
 
 def test_the_spread_is_the_sample_standard_deviation():

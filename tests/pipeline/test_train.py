@@ -5,10 +5,10 @@ import jax
 import pytest
 
 from ceg_jax import UserError, load_model
-from ceg_jax.model.saved import write_weights
+from ceg_jax.families.ceg.texts import for_labelling
+from ceg_jax.nn.tensors import write_weights
 from ceg_jax.pipeline.config import SHIPPED, load_settings, parse_overrides
 from ceg_jax.pipeline.plan import make_plan
-from ceg_jax.pipeline.texts import for_labelling
 from ceg_jax.run_folder import RunFolder
 from tests import tiny
 
@@ -157,12 +157,17 @@ def test_running_out_of_memory_names_the_keys_to_change(ceg, world, tmp_path, mo
     [
         ({"data.stories": "./nowhere.csv"}, None, "nowhere.csv"),
         ({"joint.epoch": 2}, None, "There is no config key joint.epoch. Did you mean joint.epochs?"),
-        ({"model.memory": "state"}, None, "model.memory is 'state'; it must be one of states, text, none"),
-        ({"joint.batch_size": "four"}, None, "joint.batch_size is 'four'; it must be a whole number"),
-        ({"joint.batch_size": 0}, None, "it must be at least 1"),
-        ({"joint.learning_rate": 0}, None, "joint.learning_rate is 0; it must be at least 1e-12"),
-        ({"teacher.learning_rate": 1e-50}, None, "teacher.learning_rate is 1e-50; it must be at least"),
+        ({"model.memory": "state"}, None, "model.memory is 'state'; it must be 'states', 'text' or 'none'"),
+        ({"joint.batch_size": "four"}, None, "joint.batch_size is 'four'; it must be a valid integer."),
+        ({"joint.batch_size": 0}, None, "it must be greater than or equal to 1"),
+        ({"joint.learning_rate": 0}, None, "joint.learning_rate is '0'; it must be greater than"),
+        ({"teacher.learning_rate": 1e-50}, None, "teacher.learning_rate is '1e-50'; it must be greater than"),
         ({"model.relation_types": "mood"}, None, "Unknown relation type 'mood'"),
+        ({"joint.clip_norm": "nan"}, None, "it must be a finite number"),
+        ({"model.family": "gpt"}, None, "There is no family 'gpt'. Choose from ceg, gpt2, seq2seq"),
+        ({"model.family": "nowhere:Mine"}, None, "No module named 'nowhere'"),
+        ({"model.family": "json:JSONDecoder"}, None, "is not a subclass"),
+        ({"model.family": "gpt2"}, None, "is not a GPT-2"),
         ({"mesh.fsdp": 3}, None, "does not divide"),
         ({"data.knowledge": ""}, None, "would label it with junk"),
         ({"data.knowledge": "bad.csv"}, "story,text\nA.,B.\n", "selected_sentence"),
@@ -178,7 +183,7 @@ def test_a_mistake_gets_one_message_before_any_weights_load(
     ceg, world, tmp_path, monkeypatch, changes, content, message
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("ceg_jax.model.pretrained.read_tensors", None)
+    monkeypatch.setattr("ceg_jax.nn.pretrained.read_tensors", None)
     if content is not None:
         (tmp_path / next(iter(changes.values()))).write_text(content)
     status, _, log = ceg(*world.train("run", changes))

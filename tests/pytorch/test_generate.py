@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from ceg_jax import Story
+from ceg_jax.batching.packing import Members
 from ceg_jax.cli import main
-from ceg_jax.data.packing import Members
-from ceg_jax.decoding import inputs, programs
 from ceg_jax.decoding.search import Strategy
-from ceg_jax.model.saved import load_params, load_spec, save_model
-from ceg_jax.pipeline import texts
-from ceg_jax.pipeline.parity import compute
+from ceg_jax.experiments.parity import compute
+from ceg_jax.families.ceg import texts
+from ceg_jax.families.ceg.decoding import inputs, programs
+from ceg_jax.families.saved import load_params, load_spec, save_model
 from tests import tiny
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -44,7 +44,7 @@ def test_our_search_returns_the_tokens_of_transformers(teacher, beams, length_pe
     members = stories.expand(np.array([0, 6]), examples.event_counts)
     contexts, strategy = (
         inputs.pack_contexts(stories, examples.contexts, 1, 2),
-        Strategy(10, beams, length_penalty, ngram),
+        Strategy(10, beams, length_penalty, ngram, end=2),
     )
     assert len(set(examples.prompt_lengths)) > 1
 

@@ -4,10 +4,11 @@ import sys
 
 import pytest
 
-from ceg_jax.data.shapes import Shape
 from ceg_jax.data.stories import read_stories
-from ceg_jax.model.pretrained import Pretrained
-from ceg_jax.pipeline import parity, texts
+from ceg_jax.experiments import parity
+from ceg_jax.families.ceg import texts
+from ceg_jax.families.ceg.pretrained import Pretrained
+from ceg_jax.families.ceg.shapes import Shape
 from tests import tiny
 
 pytestmark = pytest.mark.slow

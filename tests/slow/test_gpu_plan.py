@@ -11,8 +11,9 @@ import pytest
 
 from ceg_jax.experiments.gpus import GPUS
 from ceg_jax.experiments.hlo import Module
-from ceg_jax.model.ceg import param_shapes
-from ceg_jax.model.config import BartConfig, ModelConfig
+from ceg_jax.families.ceg.config import ModelConfig
+from ceg_jax.families.ceg.model import param_shapes
+from ceg_jax.nn.bart.config import BartConfig
 from tests import tiny
 from tests.processes import ROOT
 

@@ -10,9 +10,10 @@ import numpy as np
 import optax
 
 from ceg_jax import runtime, sharding
-from ceg_jax.data.batches import Division
-from ceg_jax.model.ceg import losses
-from ceg_jax.model.config import Compute
+from ceg_jax.batching.batches import Division
+from ceg_jax.families.ceg.model import losses
+from ceg_jax.nn.compute import Compute
+from ceg_jax.nn.loss import Losses, Term
 from ceg_jax.training.state import Recipe, initial_state
 from ceg_jax.training.step import make_step
 from tests import tiny
@@ -47,6 +48,18 @@ def train(*mesh, steps=3, **options):
     }
 
 
+def draws():
+    """What each of 8 devices x 2 micro-batches draws with its dropout key: the gradient of a weight of its own."""
+
+    def loss(params, own, key):
+        return Losses({"only": Term(jax.random.uniform(key) * params["weight"][own].sum(), 1)})
+
+    recipe, mesh = Recipe(0.0, 1), sharding.make_mesh()
+    state = initial_state({"weight": np.zeros(16, np.float32)}, recipe, mesh)
+    state, _ = make_step(loss, recipe, mesh, micro_batches=2)(state, np.arange(16), np.zeros((8, 2), np.int32))
+    return np.array(optax.tree.get(state.optimiser, "mu")["weight"])
+
+
 if __name__ == "__main__":
     runtime.configure()
-    Path(sys.argv[1]).write_bytes(pickle.dumps({mesh: train(*mesh) for mesh in MESHES}))
+    Path(sys.argv[1]).write_bytes(pickle.dumps({mesh: train(*mesh) for mesh in MESHES} | {"draws": draws()}))

@@ -2,7 +2,9 @@
 
 import dataclasses
 import errno
+import itertools
 import shutil
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
@@ -13,29 +15,35 @@ import pytest
 
 from benchmarks.workload import synthetic
 from ceg_jax import UserError, sharding
-from ceg_jax.data.batches import Batches, Division, Packer
-from ceg_jax.model.loss import Losses, TokenLoss, token_count
+from ceg_jax.batching.batches import Batches, Division
+from ceg_jax.families.ceg.packer import EventPacker
+from ceg_jax.nn.loss import Losses, Term
 from ceg_jax.training import loop
 from ceg_jax.training.state import Recipe
+from ceg_jax.training.step import make_step
 from tests.tiny import read_lines
 
 
 def quadratic(params, batch, _):
-    tokens = token_count(batch.ending_labels)
-    return Losses(None, TokenLoss(tokens * jnp.square(params["weight"]).sum(), tokens))
+    tokens = (batch.ending_labels.targets >= 0).sum()
+    return Losses({"ending": Term(tokens * jnp.square(params["weight"]).sum(), tokens)})
+
+
+def with_step(job, loss=quadratic, **changes):
+    job = dataclasses.replace(job, **changes)
+    return dataclasses.replace(job, step=make_step(loss, job.recipe, job.mesh))
 
 
 @pytest.fixture
 def job(tmp_path):
     return loop.Job(
         folder=tmp_path,
-        loss=quadratic,
+        step=make_step(quadratic, Recipe(0.1, 8), sharding.make_mesh()),
         param_shapes={"weight": jax.ShapeDtypeStruct((1000,), jnp.float32)},
         initial_params=lambda: {"weight": np.linspace(1, 2, 1000, dtype=np.float32)},
-        batches=Batches(Packer(synthetic(8, 50), Division.of(1)), batch_size=1, epochs=1, seed=0),
+        batches=Batches(EventPacker(synthetic(8, 50), Division.of(1)), batch_size=1, epochs=1, seed=0),
         recipe=Recipe(0.1, 8),
         mesh=sharding.make_mesh(),
-        seed=0,
         checkpoint_every=2,
         origin=lambda story: f"story {story}",
         device_seconds=lambda batch: 1e-6,
@@ -55,6 +63,36 @@ def test_each_step_is_logged_and_old_checkpoints_are_pruned(job):
     assert {"event_loss", "ending_loss", "seconds", "stories", "utilisation", "input_wait_seconds"} < lines[0].keys()
     assert checkpoints(job) == ["6", "8"]
     assert list(job.folder.glob("events.out.tfevents*")) and list(job.folder.glob("plugins/profile/*/*.xplane.pb"))
+
+
+def test_a_checkpoint_is_saved_when_its_time_has_come_whatever_the_step(job, monkeypatch):
+    job, saved = dataclasses.replace(job, checkpoint_every=1000), []
+    monkeypatch.setattr(loop.Checkpoints, "save", lambda _, step, state: saved.append(step))
+    ticks, record = itertools.count(), loop._Training._record
+    skipped = []  # each step takes six minutes
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 1000 + sum(skipped)))
+    monkeypatch.setattr(loop._Training, "_record", lambda *arguments: skipped.append(360) or record(*arguments))
+    loop.train(job)
+    assert saved == [4, 8]  # the step after the fifteenth minute carries the request
+
+
+def test_a_short_last_batch_is_trained_on_and_logged_at_its_size(job):
+    batches = Batches(EventPacker(synthetic(8, 50), Division.of(3)), batch_size=3, epochs=2, seed=0)
+    loop.train(with_step(job, batches=batches, recipe=Recipe(0.0, 6)))
+    lines = read_lines(job.folder / "metrics.jsonl")
+    assert [line["stories"] for line in lines] == [3, 3, 2] * 2
+    assert [line["loss"] for line in lines] == pytest.approx([np.square(np.linspace(1, 2, 1000)).sum()] * 6)
+
+
+def test_another_score_can_choose_the_step(job):
+    scores, seen = iter([{"bleu_1": 9.0, "bleu_4": 1.0}, {"bleu_1": 1.0, "bleu_4": 2.0}]), []
+
+    def evaluate(params):
+        seen.append(np.array(params["weight"]))
+        return next(scores)
+
+    kept = loop.train(dataclasses.replace(job, evaluate=evaluate, evals_per_epoch=2, select_by="bleu_4"))
+    assert [np.array_equal(kept["weight"], weight) for weight in seen] == [False, True]
 
 
 def test_the_first_best_of_four_dev_passes_is_kept(job):
@@ -79,7 +117,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_before_a_checkpoint_holds_it(jo
         return quadratic({"weight": params["weight"] * factor}, batch, key)
 
     with pytest.raises(UserError, match=f"not finite at step 3, on: story {job.batches.stories(3)[0]}"):
-        loop.train(dataclasses.replace(job, loss=loss))
+        loop.train(with_step(job, loss))
     assert checkpoints(job) == ["2"]
 
 
@@ -165,7 +203,7 @@ def test_no_older_checkpoint_is_deleted_for_one_that_cannot_be_read_back(job, mo
 
 def test_a_huge_finite_loss_stops_the_run_at_once(job):
     with pytest.raises(UserError, match=r"diverged: its loss began at 2.33e\+03 and is 1.6e\+14 at step 2"):
-        loop.train(dataclasses.replace(job, recipe=Recipe(4e5, 8)))
+        loop.train(with_step(job, recipe=Recipe(4e5, 8)))
 
 
 @pytest.mark.parametrize(("rate", "message"), [(5, "after the last step, 1"), (1e39, "not finite after step 1")])
@@ -173,7 +211,7 @@ def test_the_last_update_is_checked_and_so_it_is_when_the_run_is_started_again(j
     batches = Batches(job.batches.packer, batch_size=1, epochs=1, seed=0, max_steps=1)
     for _ in range(2):
         with pytest.raises(UserError, match=message), np.errstate(over="ignore"):
-            loop.train(dataclasses.replace(job, batches=batches, recipe=Recipe(rate, 1)))
+            loop.train(with_step(job, batches=batches, recipe=Recipe(rate, 1)))
 
 
 def test_a_garbled_end_of_the_log_is_dropped(job):

@@ -8,8 +8,9 @@ import pytest
 
 from benchmarks.workload import synthetic
 from ceg_jax import sharding
-from ceg_jax.data.batches import Batches, Division, Packer
-from ceg_jax.model.flops import training_flops
+from ceg_jax.batching.batches import Batches, Division
+from ceg_jax.families.ceg.flops import training_flops
+from ceg_jax.families.ceg.packer import EventPacker
 from ceg_jax.training import parts
 from tests import tiny
 
@@ -19,7 +20,7 @@ HOSTS = 4
 @pytest.mark.parametrize("outliers", [False, True], ids=["usual", "no shape holds some"])
 def test_the_hosts_parts_make_up_the_whole_batch_and_its_cost(monkeypatch, outliers):
     # The last step has two stories, so two hosts have none.
-    batches = Batches(Packer(synthetic(8 * 48 + 2, 100), Division.of(8, HOSTS)), batch_size=8, epochs=2, seed=0)
+    batches = Batches(EventPacker(synthetic(8 * 48 + 2, 100), Division.of(8, HOSTS)), batch_size=8, epochs=2, seed=0)
     batches.shapes = batches.shapes[:2] if outliers else batches.shapes
     steps, cost = range(3, batches.steps + 1), functools.partial(training_flops, tiny.spec().config)
     monkeypatch.setattr(jax, "process_count", lambda: HOSTS)

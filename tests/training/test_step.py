@@ -8,15 +8,17 @@ import sys
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 from ceg_jax import sharding
-from ceg_jax.data.packing import Members
-from ceg_jax.decoding import inputs, programs
+from ceg_jax.batching.packing import Members
 from ceg_jax.decoding.search import Strategy
-from ceg_jax.model import cpu_hints, products
-from ceg_jax.model.ceg import losses
-from ceg_jax.pipeline import texts
+from ceg_jax.families.ceg import texts
+from ceg_jax.families.ceg.decoding import inputs, programs
+from ceg_jax.families.ceg.model import losses
+from ceg_jax.nn import cpu_hints, products
+from ceg_jax.nn.loss import Losses, Term
 from ceg_jax.training.state import Recipe, initial_state
 from ceg_jax.training.step import make_step
 from tests import tiny
@@ -87,11 +89,49 @@ def test_dropout_differs_from_step_to_step():
     assert len(found) == 3
 
 
+def test_clipping_scales_the_gradient_to_the_norm_and_the_log_has_the_norm_before_it():
+    def linear(params, batch, _):
+        return Losses({"only": Term(params["weight"] @ np.array([30.0, 40.0]), 1)})
+
+    for clip_norm, expected in ((5.0, [3, 4]), (100.0, [30, 40]), (0.0, [30, 40])):
+        recipe, mesh = Recipe(0.1, 2, clip_norm=clip_norm), sharding.make_mesh()
+        state = initial_state({"weight": np.ones(2, np.float32)}, recipe, mesh)
+        state, outcome = make_step(linear, recipe, mesh)(state, np.zeros(1), np.zeros((1, 2), np.int32))
+        np.testing.assert_allclose(optax.tree.get(state.optimiser, "mu")["weight"] * 10, expected, rtol=1e-5)
+        assert outcome.gradient_norm == pytest.approx(50)
+
+
+def test_the_logged_loss_is_the_differentiated_one_with_counts_over_all_micro_batches():
+    def loss(params, batch, _):
+        weight = params["weight"].sum()
+        return Losses({"a": Term(weight * batch.sum(), (batch > 0).sum()), "b": Term(weight**2, 1)})
+
+    recipe, mesh = Recipe(0.0, 2), sharding.make_mesh()
+    step = make_step(loss, recipe, mesh, micro_batches=2, weights=lambda step: {"b": 10.0 * step})
+    state = initial_state({"weight": np.full(1, 2, np.float32)}, recipe, mesh)
+    for number in (1, 2):
+        state, outcome = step(state, np.array([[1.0, 2.0, 3.0], [10.0, 0.0, 0.0]]), np.zeros((1, 2), np.int32))
+        assert outcome.terms == pytest.approx({"a": 2 * 4, "b": 4})
+        assert (outcome.loss, outcome.gradient_norm) == pytest.approx((8 + 40 * number, 4 + 40 * number))
+
+
+def test_each_device_and_micro_batch_has_a_dropout_key_of_its_own(on_meshes):
+    assert len(set(on_meshes["draws"].tolist())) == 8 * 2
+
+
+def test_a_constant_rate_stays_after_its_warm_up():
+    assert Recipe(0.1, 10, 0.2, schedule="constant").rate(np.arange(10)).tolist() == pytest.approx(
+        [0, 0.05, *[0.1] * 8]
+    )
+
+
 def test_the_rate_warms_up_and_falls_as_in_transformers():
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     schedule = transformers.get_linear_schedule_with_warmup(torch.optim.SGD([torch.zeros(1)], 1), 6, 100)
     expected = [1e-4 * schedule.lr_lambdas[0](done) for done in range(100)]
-    np.testing.assert_allclose(Recipe(1e-4, 100, warmup_ratio=0.06).rate(np.arange(100)), expected, rtol=1e-6)
+    np.testing.assert_allclose(
+        Recipe(1e-4, 100, warmup_ratio=0.06).rate(np.arange(100)), expected, rtol=1e-6, atol=1e-11
+    )
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
@@ -111,7 +151,7 @@ def test_the_step_and_the_search_lower_for_accelerators(platform, monkeypatch, t
             programs.write_events(params, primed, prompts.items, config=spec.config, strategy=strategy, release=False)[
                 1
             ]
-            for strategy in (Strategy(9, beams=4, no_repeat_ngram=2), Strategy(9, top_p=0.9))
+            for strategy in (Strategy(9, beams=4, no_repeat_ngram=2, end=2), Strategy(9, top_p=0.9, end=2))
         ]
 
     for module in (cpu_hints, products):

@@ -1,0 +1,1 @@
+"""Tokens, ragged arrays, packing and batches."""

@@ -1,0 +1,134 @@
+"""A step's batch, as a pure function of the seed and the step."""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from ceg_jax.batching.packing import NOTHING
+
+# More stories in a pack even out its size, but each one's attention also scores the others' tokens, to mask them.
+MAX_STORIES_PER_PACK = 4
+CPU_MICRO_BATCH_TOKENS = 2000  # of a Transformer: more takes memory and gains little speed
+STEPS_PER_SHAPE = 32  # a shape must earn its compilation
+
+
+@dataclass(frozen=True)
+class Division:
+    """How a step's stories are shared out: over devices, then micro-batches, then packs."""
+
+    devices: int
+    micro_batches: int
+    packs_per_micro_batch: int
+    stories_per_pack: int
+
+    @classmethod
+    def of(
+        cls, batch_size: int, devices: int = 1, micro_batch_size: int = 0, most: int = MAX_STORIES_PER_PACK
+    ) -> "Division":
+        """A device holds at most `micro_batch_size` stories at once (0 is its whole share), and a pack `most`."""
+        share = math.ceil(batch_size / devices)
+        micro_batches = math.ceil(share / (micro_batch_size or share))
+        stories = math.ceil(share / micro_batches)
+        per_pack = min(range(most, 0, -1), key=lambda size: (-stories % size + 0.5) / stories - size / 50)
+        return cls(devices, micro_batches, math.ceil(stories / per_pack), per_pack)
+
+    @property
+    def packs(self) -> int:
+        return self.devices * self.micro_batches * self.packs_per_micro_batch
+
+
+def stories_for_a_cpu(stories: int, tokens: int) -> int:
+    """A micro-batch, given the size of all the examples."""
+    return max(1, round(CPU_MICRO_BATCH_TOKENS * stories / tokens))
+
+
+class Shape(Protocol):
+    """The size of one pack on every ragged axis: a NamedTuple of ints."""
+
+    def holds(self, other: Any) -> bool:
+        """Whether what was laid out for `other` also fits this."""
+
+    @property
+    def work(self) -> int:
+        """Roughly in proportion to a step's time."""
+
+
+class Part(Protocol):
+    """Some of a step's packs, or all."""
+
+    def shape_among(self, shapes: tuple[Any, ...]) -> Shape:
+        """The first that holds these packs, or else a shape of their own."""
+
+    def fill(self, shape: Any) -> Any:
+        """The batch: a pytree whose arrays all start with the packs' axis."""
+
+
+class Packer(ABC):
+    """Turns chosen examples into a family's batch."""
+
+    def __init__(self, examples: Any, division: Division, sizes: np.ndarray) -> None:
+        self.examples, self.division = examples, division
+        self._sizes = np.append(sizes, 0)  # so that NOTHING indexes an empty story
+
+    @abstractmethod
+    def shapes(self, tables: np.ndarray) -> Sequence[Shape]:
+        """The few that a run of these dealt steps compiles for, smallest first."""
+
+    @abstractmethod
+    def part(self, stories: np.ndarray, packs: slice = slice(None)) -> Part: ...
+
+    def batch(self, stories: np.ndarray, shapes: tuple[Shape, ...] = ()) -> Any:
+        """Packs `stories` into the first of `shapes` that holds them, or else into a shape of their own."""
+        part = self.part(stories)
+        return part.fill(part.shape_among(shapes))
+
+    def deal(self, stories: np.ndarray) -> np.ndarray:
+        """[steps, stories] to [steps, packs, stories a pack]: by size, back and forth, so that packs come out even."""
+        packs, per_pack = self.division.packs, self.division.stories_per_pack
+        if gaps := packs * per_pack - stories.shape[1]:
+            stories = np.pad(stories, [(0, 0), (0, gaps)], constant_values=NOTHING)
+        order = np.argsort(-self._sizes[stories], kind="stable")
+        rounds = np.take_along_axis(stories, order, axis=1).reshape(-1, per_pack, packs)
+        rounds[:, 1::2] = rounds[:, 1::2, ::-1]
+        return rounds.transpose(0, 2, 1)
+
+
+class Batches:
+    """Every step of a run. Steps count from 1; an epoch is a plain shuffle, and its last step may be short."""
+
+    def __init__(self, packer: Packer, *, batch_size: int, epochs: int, seed: int, max_steps: int = 0) -> None:
+        self.packer, self._batch_size, self._seed = packer, batch_size, seed
+        self.steps_per_epoch = math.ceil(len(packer.examples) / batch_size)
+        self.steps = min(epochs * self.steps_per_epoch, max_steps or epochs * self.steps_per_epoch)
+        self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)
+        epochs = math.ceil(self.steps / self.steps_per_epoch)
+        tables = np.concatenate([packer.deal(self._shuffle(epoch)) for epoch in range(epochs)])[: self.steps]
+        self.shapes = tuple(packer.shapes(tables))
+
+    def stories(self, step: int) -> np.ndarray:
+        epoch, index = divmod(step - 1, self.steps_per_epoch)
+        stories = self._epoch(epoch)[index]
+        return stories[stories != NOTHING]
+
+    def __getitem__(self, step: int) -> Any:
+        return self.packer.batch(self.stories(step), self.shapes)
+
+    def part(self, step: int, packs: slice = slice(None)) -> Part:
+        return self.packer.part(self.stories(step), packs)
+
+    def common_shape(self, step: int, chosen: Sequence[Shape]) -> Shape:
+        """One shape for all of a step's parts, given the one that each chose."""
+        for shape in self.shapes:
+            if all(shape.holds(theirs) for theirs in chosen):
+                return shape
+        return self.part(step).shape_among(self.shapes)  # an outlier: only packing it whole tells
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        """[steps, batch size]"""
+        order = np.random.default_rng([self._seed, epoch]).permutation(len(self.packer.examples))
+        return np.pad(order, (0, -len(order) % self._batch_size), constant_values=NOTHING).reshape(-1, self._batch_size)

@@ -1,0 +1,136 @@
+"""Examples that are a context and an ending, and their batches."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from flax import struct
+
+from ceg_jax.batching.batches import STEPS_PER_SHAPE, Division, Packer
+from ceg_jax.batching.packing import NOTHING, round_up
+from ceg_jax.batching.ragged import Ragged
+from ceg_jax.batching.tokens import Tokenizer
+from ceg_jax.data.records import Story
+
+USUAL_QUANTILES = (0.99, 0.8)  # of each axis, for the shapes before the largest
+
+
+@dataclass(frozen=True)
+class Pairs:
+    contexts: Ragged
+    endings: Ragged  # the start token, then the ending
+    end: int  # the label of an ending's last token
+
+    @classmethod
+    def of(cls, stories: Sequence[Story], tokenizer: Tokenizer, lead: str = "", closing: Sequence[int] = ()) -> "Pairs":
+        """`lead` goes before each sentence, and `closing` after each of the context's."""
+        sentences = tokenizer.encode_flat(lead + sentence for story in stories for sentence in story.context)
+        closed = Ragged.zipped(sentences, Ragged.repeated(closing, np.ones(len(sentences), bool)))
+        endings = tokenizer.encode_flat(lead + story.ending if story.ending else "" for story in stories)
+        return cls(
+            contexts=closed.joined(np.array([len(story.context) for story in stories])),
+            endings=Ragged.zipped(Ragged.repeated([tokenizer.start], np.ones(len(stories), bool)), endings),
+            end=tokenizer.end,
+        )
+
+    def __len__(self) -> int:
+        return len(self.contexts)
+
+
+def padded(sequences: Ragged, table: np.ndarray, length: int) -> np.ndarray:
+    """[*table.shape, length]: the sequences that `table` indexes, padded with NOTHING, which it may hold too."""
+    chosen = sequences.take(table[table != NOTHING])
+    lengths = np.zeros(table.shape, np.int64)
+    lengths[table != NOTHING] = chosen.lengths()
+    array = np.full((*table.shape, length), NOTHING, np.int32)
+    array[np.arange(length) < lengths[..., None]] = chosen.values
+    return array
+
+
+def targets_of(endings: np.ndarray, end: int) -> np.ndarray:
+    """The token after each of these padded endings'."""
+    following = np.full_like(endings, NOTHING)
+    following[..., :-1] = endings[..., 1:]
+    return np.where((endings != NOTHING) & (following == NOTHING), np.int32(end), following)
+
+
+class Room(NamedTuple):
+    """A pack's slots. A layout that lacks one of these kinds leaves it at 0."""
+
+    context: int
+    ending: int
+    labels: int
+
+    def holds(self, other: "Room") -> bool:
+        return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
+
+    @property
+    def work(self) -> int:
+        return sum(self)
+
+
+class PairPacker(Packer):
+    """A subclass lays pairs out. Every host works out the whole step's needs, which is quick."""
+
+    STORIES_PER_PACK: ClassVar[int]  # at most
+
+    def __init__(self, examples: Pairs, division: Division, sizes: np.ndarray | None = None) -> None:
+        """Packs are evened out by `sizes`: all of a story's tokens, unless given."""
+        whole = examples.contexts.lengths() + examples.endings.lengths()
+        super().__init__(examples, division, whole if sizes is None else sizes)
+        self._lengths = [np.append(part.lengths(), 0) for part in (examples.contexts, examples.endings)]
+
+    @abstractmethod
+    def needs(self, contexts: np.ndarray, endings: np.ndarray) -> tuple[Any, Any, Any]:
+        """Each step's Room, axis by axis, from lengths of [steps, packs, stories a pack]."""
+
+    @abstractmethod
+    def fill(self, table: np.ndarray, room: Room) -> Any:
+        """`table` is [packs, stories a pack]."""
+
+    def shapes(self, tables: np.ndarray) -> list[Room]:
+        quantiles = sorted([1, *USUAL_QUANTILES[: len(tables) // STEPS_PER_SHAPE]])
+        sizes = np.quantile(self._rooms(tables), quantiles, axis=0, method="higher")
+        return list(dict.fromkeys(Room(*size) for size in sizes.tolist()))
+
+    def part(self, stories: np.ndarray, packs: slice = slice(None)) -> "_Part":
+        tables = self.deal(stories[None])
+        return _Part(Room(*self._rooms(tables)[0].tolist()), functools.partial(self.fill, tables[0, packs]))
+
+    def _rooms(self, tables: np.ndarray) -> np.ndarray:
+        return np.stack(np.broadcast_arrays(*self.needs(*(lengths[tables] for lengths in self._lengths))), axis=1)
+
+
+@dataclass(frozen=True)
+class _Part:
+    needs: Room
+    filler: Callable[[Room], Any]
+
+    def shape_among(self, shapes: tuple[Room, ...]) -> Room:
+        return next((shape for shape in shapes if shape.holds(self.needs)), self.needs)
+
+    def fill(self, shape: Room) -> Any:
+        return self.filler(shape)
+
+
+class PaddedBatch(struct.PyTreeNode):
+    """All are [stories, length], padded with -1. A short batch has rows of padding alone."""
+
+    contexts: np.ndarray
+    endings: np.ndarray  # from the start token on
+    targets: np.ndarray  # the token after each of `endings`
+
+
+class PaddedPacker(PairPacker):
+    STORIES_PER_PACK = 1
+
+    def needs(self, contexts: np.ndarray, endings: np.ndarray) -> tuple[Any, Any, Any]:
+        return round_up(contexts.max(axis=(1, 2), initial=1), 8), round_up(endings.max(axis=(1, 2)), 4), 0
+
+    def fill(self, table: np.ndarray, room: Room) -> PaddedBatch:
+        endings = padded(self.examples.endings, table[:, 0], room.ending)
+        contexts = padded(self.examples.contexts, table[:, 0], room.context)
+        return PaddedBatch(contexts, endings, targets_of(endings, self.examples.end))

@@ -1,0 +1,48 @@
+"""A vocabulary of whole, cased words. Punctuation is split off, and contractions and numbers stay whole."""
+
+import collections
+import re
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+import tokenizers
+
+from ceg_jax.batching.tokens import Tokenizer
+from ceg_jax.errors import UserError
+from ceg_jax.storage import Place
+
+_WORD = r"\w+(?:(?:['\u2019]|(?<=\d)[.,:](?=\d))\w+)*|\S"
+_GAP = re.compile(r" (?=[.,!?;:%)])|(?<=[($]) |(?<=\w) (?=- \w)|(?<=\w -) (?=\w)")
+_QUOTED = re.compile(r'" (.*?) "')
+
+
+class WordTokenizer(Tokenizer):
+    # Brackets are split off users' text, so it never holds these.
+    PAD, UNKNOWN, START, END = SPECIAL_TOKENS = ("<pad>", "<unk>", "<s>", "</s>")
+
+    @classmethod
+    def of(cls, texts: Iterable[str], size: int) -> Self:
+        """The special tokens and the commonest words, `size` in all at most."""
+        counts = collections.Counter(word for text in texts for word in re.findall(_WORD, text))
+        words = [*cls.SPECIAL_TOKENS, *(word for word, _ in counts.most_common(size - len(cls.SPECIAL_TOKENS)))]
+        ids = {word: id for id, word in enumerate(words)}
+        return cls(tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, cls.UNKNOWN)))
+
+    @classmethod
+    def load(cls, folder: Place) -> Self:
+        try:
+            return cls(tokenizers.Tokenizer.from_buffer((folder / "tokenizer.json").read_bytes()))
+        except (OSError, ValueError) as error:
+            raise UserError(f"{folder / 'tokenizer.json'} is missing or damaged: {error}") from error
+
+    @property
+    def never_written(self) -> tuple[int, ...]:
+        return *super().never_written, self.id_of(self.UNKNOWN)
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        words = [re.findall(_WORD, text) for text in texts]
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(words, is_pretokenized=True)]
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        spaced = self._backend.decode_batch([[id for id in ids if id >= len(self.SPECIAL_TOKENS)] for ids in sequences])
+        return [_GAP.sub("", _QUOTED.sub(r'"\1"', text)) for text in spaced]

@@ -1,0 +1,1 @@
+"""Writing events, and then the ending."""

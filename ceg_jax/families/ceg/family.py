@@ -1,0 +1,165 @@
+"""CEG as a family. Its teacher is a model of this family too."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from jax import Array
+from jax.sharding import Mesh
+
+from ceg_jax.batching.batches import Division, stories_for_a_cpu
+from ceg_jax.data.records import Relation, Story
+from ceg_jax.data.stories import StorySource
+from ceg_jax.decoding.devices import Devices
+from ceg_jax.decoding.options import DecodeOptions
+from ceg_jax.errors import UserError
+from ceg_jax.families.base import Family, Inputs, Plan
+from ceg_jax.families.ceg import texts
+from ceg_jax.families.ceg.config import CegOptions, ModelConfig
+from ceg_jax.families.ceg.decoding.stories import StoryWriter
+from ceg_jax.families.ceg.examples import Examples
+from ceg_jax.families.ceg.flops import training_flops
+from ceg_jax.families.ceg.model import CEG, losses, param_shapes
+from ceg_jax.families.ceg.packer import Batch, EventPacker
+from ceg_jax.families.ceg.pretrained import Pretrained
+from ceg_jax.families.ceg.sources import check_labelling_source, needs_teacher
+from ceg_jax.families.ceg.tokens import BartTokenizer
+from ceg_jax.families.registry import name_of
+from ceg_jax.families.saved import load_spec
+from ceg_jax.nn.bart.config import BartConfig
+from ceg_jax.nn.bart.fusion import checked_fusion, planned_fusion
+from ceg_jax.nn.compute import Compute
+from ceg_jax.nn.loss import Term
+from ceg_jax.nn.tensors import Params
+from ceg_jax.run_folder import RunFolder
+from ceg_jax.settings import Settings
+from ceg_jax.storage import Place
+
+# Where a part starts from, when the model that `joint.init` names lacks it.
+STAND_INS = {
+    "inference_decoder": "generation_decoder",
+    "generation_decoder": "inference_decoder",
+    "generation_output": "embedding",
+}
+SHAPING_LABELS = ("seed", "model.pretrained", "model.relations", "model.dropout", "model.dtype", "model.precision")
+
+
+@dataclass(frozen=True)
+class CegFamily(Family):
+    Options = CegOptions
+    OTHER_KEYS = ("teacher.", "data.knowledge", "data.exclude_eval", "decode.event_beams", "decode.release_positions")
+    GATHERS_WEIGHTS = True
+    CPU_DECODING_BATCH = 4
+
+    config: ModelConfig
+    tokenizer: BartTokenizer
+    relations: tuple[Relation, ...] = ()  # none with memory `none`
+    label_relations: tuple[Relation, ...] = ()  # those that labelled stories come with; `relations` is a subset
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def reads_ending(self) -> bool:
+        """A teacher's encoder reads the whole story, unless it was trained blind."""
+        return self.config.teacher and self.provenance.get("sees_ending", True)
+
+    @classmethod
+    def plan(cls, inputs: Inputs, *, estimate: bool = False) -> Plan:
+        from ceg_jax.families.ceg.plan import plan_ceg  # which builds on this class
+
+        return plan_ceg(cls, inputs, estimate)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "teacher": self.config.teacher,
+            "memory": self.config.memory,
+            "bart": dataclasses.asdict(self.config.bart),
+            "relations": [relation.name for relation in self.relations],
+            "label_relations": [dataclasses.asdict(relation) for relation in self.label_relations],
+        }
+
+    @classmethod
+    def restore(cls, stored: dict[str, Any], folder: Place) -> Self:
+        label_relations = tuple(Relation(**relation) for relation in stored["label_relations"])
+        return cls(
+            config=ModelConfig(BartConfig(**stored["bart"]), stored["memory"], stored["teacher"]),
+            tokenizer=BartTokenizer.load(folder, as_trained=True),
+            relations=tuple(relation for relation in label_relations if relation.name in stored["relations"]),
+            label_relations=label_relations,
+            provenance=stored["provenance"],
+        )
+
+    @property
+    def compute(self) -> Compute:
+        return self.config.compute
+
+    def with_compute(self, compute: Compute) -> Self:
+        return replace(self, config=replace(self.config, compute=compute))
+
+    def fused(self, mesh: Mesh, *, trial: bool = True) -> Self:
+        return replace(self, config=checked_fusion(self.config, mesh) if trial else planned_fusion(self.config, mesh))
+
+    def param_shapes(self) -> Params:
+        return param_shapes(self.config)
+
+    def initial_params(self, settings: Settings, start: Params | None) -> Params:
+        if start is None:
+            return Pretrained.open(settings.options.pretrained).params(self.config)
+        return {part: start[part if part in start else STAND_INS[part]] for part in self.param_shapes()}
+
+    def examples(self, stories: Sequence[Story]) -> Examples:
+        return texts.examples_of(texts.for_training(stories, self), self)
+
+    def packer(self, examples: Examples, batch_size: int, devices: int = 1, micro_batch_size: int = 0) -> EventPacker:
+        return EventPacker(
+            examples, Division.of(batch_size, devices, micro_batch_size), with_text=self.config.reads_text
+        )
+
+    def cpu_micro_batch(self, examples: Examples) -> int:
+        return stories_for_a_cpu(len(examples), len(examples.events.values) + len(examples.contexts.values))
+
+    def loss(self, params: Params, batch: Batch, key: Array | None) -> dict[str, Term]:
+        return losses(self.config, params, batch, key).terms
+
+    def flops(self, batch: Batch) -> float:
+        return training_flops(self.config, batch)
+
+    def check(self, stories: Sequence[Story]) -> None:
+        texts.check_fit((replace(texts.for_generation(story, self), ending=story.ending) for story in stories), self)
+
+    def writer(self, devices: Devices, options: DecodeOptions, batch_size: int) -> StoryWriter:
+        return StoryWriter(self, devices, options, batch_size)
+
+    @property
+    def writes_endings(self) -> bool:
+        return self.config.writes_endings
+
+    @property
+    def module(self) -> CEG:
+        return CEG(self.config)
+
+    @classmethod
+    def shapes_preparation(cls, key: str) -> bool:
+        return key in (*SHAPING_LABELS, "decode.max_new_tokens") or key.startswith(("teacher.", "data."))
+
+    @classmethod
+    def reusing(cls, settings: Settings, source: StorySource, run: RunFolder) -> dict[str, str]:
+        check_labelling_source(settings, source)
+        if not needs_teacher(settings, source):
+            return {}
+        no_teacher = {"data.knowledge": "", "teacher.model": "", "teacher.sees_ending": "true"}
+        return no_teacher | {"data.stories": str(run.labelled)}
+
+
+FAMILY = CegFamily
+
+
+def load_ceg(folder: Place) -> CegFamily:
+    """For what only CEG can do."""
+    return require_ceg(load_spec(folder), folder)
+
+
+def require_ceg(spec: Family, name: object) -> CegFamily:
+    if not isinstance(spec, CegFamily):
+        raise UserError(f"{name} is a model of {name_of(type(spec))}, and this needs one of CEG.")
+    return spec

@@ -1,0 +1,90 @@
+"""CEG: one shared encoder, an inference decoder that writes events, and a generation decoder that writes the ending."""
+
+import math
+from typing import cast
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ceg_jax.batching.packing import Labels, Layout, Tokens
+from ceg_jax.families.ceg.config import ModelConfig
+from ceg_jax.families.ceg.packer import Batch
+from ceg_jax.nn.bart.stacks import Decoder, Encoder, States, concatenate
+from ceg_jax.nn.dense import INITIAL_WEIGHTS
+from ceg_jax.nn.loss import Losses, labelled_logits, token_loss
+from ceg_jax.nn.tensors import Params
+
+
+class CEG(nn.Module):
+    """The teacher is this model without the generation decoder; memory `none`, without the inference decoder."""
+
+    config: ModelConfig
+
+    def setup(self) -> None:
+        table = (self.config.bart.vocab_size, self.config.bart.d_model)
+        self.embedding = self.param("embedding", INITIAL_WEIGHTS, table)
+        self.encoder = Encoder(self.config)
+        if self.config.writes_events:
+            self.inference_decoder = Decoder(self.config)
+        if self.config.writes_endings:
+            self.generation_decoder = Decoder(self.config)
+            self.generation_output = self.param("generation_output", INITIAL_WEIGHTS, table)
+
+    def __call__(self, batch: Batch, *, train: bool = False) -> Losses:
+        return losses_of(self.logits(batch, train=train), batch)
+
+    def logits(self, batch: Batch, *, train: bool = False) -> tuple[Array | None, Array | None]:
+        """The events' and the ending's logits at their labelled slots: [packs, labels, vocabulary]."""
+        events = event_logits = ending_logits = None
+        context = self.encoder(self.embed(batch.context), train)
+        if batch.events is not None and batch.event_labels is not None:
+            events = self.inference_decoder(self.embed(batch.events), context, train)
+            event_logits = labelled_logits(events.vectors, batch.event_labels, self.embedding, self.config.compute)
+        if batch.ending is not None and batch.ending_labels is not None:
+            if batch.event_texts is not None:
+                events = self.embed(batch.event_texts)
+            ending = self.generation_decoder(self.embed(batch.ending), self.memory(context, events, train), train)
+            ending_logits = labelled_logits(
+                ending.vectors, batch.ending_labels, self.generation_output, self.config.compute
+            )
+        return event_logits, ending_logits
+
+    def memory(self, context: States, events: States | None, train: bool = False) -> States:
+        """What the generation decoder attends to: the context, and each event after a pass through the encoder."""
+        return context if events is None else concatenate(context, self.encoder(events, train))
+
+    def embed(self, tokens: Tokens) -> States:
+        return States(embed(self.embedding, tokens.ids, self.config), tokens.layout)
+
+
+def losses(config: ModelConfig, params: Params, batch: Batch, dropout_key: Array | None = None) -> Losses:
+    """Dropout is on when there is a key for it."""
+    rngs = None if dropout_key is None else {"dropout": dropout_key}
+    return cast(Losses, CEG(config).apply({"params": params}, batch, train=dropout_key is not None, rngs=rngs))
+
+
+def losses_of(logits: tuple[Array | None, Array | None], batch: Batch) -> Losses:
+    parts = zip(("event", "ending"), logits, (batch.event_labels, batch.ending_labels), strict=True)
+    return Losses({name: token_loss(own, labels.targets) for name, own, labels in parts if own is not None and labels})
+
+
+def embed(table: Array, ids: Array, config: ModelConfig) -> Array:
+    vectors = jnp.take(table, ids, axis=0, mode="clip")
+    return vectors * math.sqrt(config.bart.d_model) if config.bart.scale_embedding else vectors
+
+
+def random_params(config: ModelConfig, key: Array) -> Params:
+    slot = jnp.zeros((1, 1, 1), jnp.int32)
+    tokens, labels = Tokens(slot, Layout(slot, slot, slot)), Labels(slot[0], slot[0])
+    batch = Batch(tokens)
+    if config.writes_events:
+        batch = batch.replace(events=tokens, event_labels=labels)
+    if config.writes_endings:
+        batch = batch.replace(ending=tokens, ending_labels=labels)
+    return CEG(config).init(key, batch)["params"]
+
+
+def param_shapes(config: ModelConfig) -> Params:
+    return jax.eval_shape(lambda: random_params(config, jax.random.key(0)))

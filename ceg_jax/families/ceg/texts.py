@@ -1,0 +1,58 @@
+"""What the teacher and the joint model read of a story."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from ceg_jax.data.records import Story
+from ceg_jax.data.stories import check_event_counts
+from ceg_jax.errors import UserError
+from ceg_jax.families.ceg.examples import CHUNK, Examples, Text, tokenise
+
+if TYPE_CHECKING:
+    from ceg_jax.families.ceg.family import CegFamily
+
+
+def for_generation(story: Story, spec: "CegFamily") -> Text:
+    """The context alone: never the gold ending, never the labels."""
+    return Text.of_story(Story(story.context, origin=story.origin), spec.relations)
+
+
+def for_labelling(story: Story, teacher: "CegFamily") -> Text:
+    """Asks about the context's sentences, while the encoder reads the ending too."""
+    text = for_generation(story, teacher)
+    if story.ending is None or not teacher.reads_ending:
+        return text
+    return dataclasses.replace(text, context=(*story.context, story.ending))
+
+
+def for_training(stories: Sequence[Story], spec: "CegFamily") -> Iterator[Text]:
+    """With the ending, and with the labelled events of the relations that the model keeps."""
+    kept = [relation in spec.relations for relation in spec.label_relations]
+    for story in stories:
+        if story.ending is None and spec.config.writes_endings:
+            raise UserError(f"{story.origin} has no ending.")
+        if spec.relations:
+            if story.events is None:
+                raise UserError(f"{story.origin} has no events, and the loss needs them.")
+            check_event_counts([story], spec.label_relations)
+            story = dataclasses.replace(story, events=tuple(itertools.compress(story.events, itertools.cycle(kept))))
+        text = Text.of_story(story, spec.relations)
+        yield (
+            text
+            if spec.config.writes_endings
+            else dataclasses.replace(for_labelling(story, spec), questions=text.questions)
+        )
+
+
+def examples_of(texts: Iterable[Text], spec: "CegFamily") -> Examples:
+    bart = spec.config.bart
+    return tokenise(texts, spec.tokenizer, bart.max_position_embeddings, vocab_size=bart.vocab_size)
+
+
+def check_fit(texts: Iterable[Text], spec: "CegFamily") -> None:
+    """Refuses what overruns the position table or the embedding now, not hours into a run."""
+    remaining = iter(texts)
+    while chunk := list(itertools.islice(remaining, CHUNK)):
+        examples_of(chunk, spec)

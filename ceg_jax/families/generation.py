@@ -1,0 +1,96 @@
+"""Text in, text out: decoding any number of stories, a batch at a time, shared out over the hosts."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import Mesh
+
+from ceg_jax import sharding
+from ceg_jax.data.records import Prediction, Story
+from ceg_jax.decoding.devices import Devices
+from ceg_jax.decoding.options import DecodeOptions
+from ceg_jax.decoding.writer import Draft
+from ceg_jax.errors import UserError
+from ceg_jax.evaluation.consensus import minimum_bayes_risk
+from ceg_jax.families.base import Family
+from ceg_jax.interrupts import Stopped, stop_requested
+from ceg_jax.nn.products import rounded_weights
+from ceg_jax.nn.tensors import Params
+from ceg_jax.progress import progress
+
+T = TypeVar("T")
+Chosen = tuple[str, list[str], list[str]]  # the ending, the events and the samples: plain enough to cross hosts
+
+MEMORY_ADVICE = "Lower decode.batch_size (--batch_size), or the number of beams or samples."
+
+
+def check_contexts(spec: Family, stories: Sequence[Story]) -> None:
+    """Refuses a model that cannot write endings for these stories."""
+    if not spec.writes_endings:
+        raise UserError("This model is a teacher: it writes events, not endings. A run's joint model is in model/.")
+    spec.check([Story(story.context, origin=story.origin) for story in stories])
+
+
+def stories_at_once(spec: Family, options: DecodeOptions, mesh: Mesh, stories: int, hosts: int) -> int:
+    """The batch of one host, whose devices are `mesh`."""
+    usual = options.batch_size or mesh.size * (spec.CPU_DECODING_BATCH if sharding.platform_of(mesh) == "cpu" else 64)
+    return max(1, min(usual, -(-stories // hosts)))
+
+
+def choose(draft: Draft, options: DecodeOptions) -> Chosen:
+    endings = draft.endings
+    return (
+        endings[minimum_bayes_risk(endings) if len(endings) > 1 else 0],
+        draft.events,
+        endings if options.samples else [],
+    )
+
+
+class Generator:
+    """With several hosts, all must make the same calls. Each decodes its own stories, and all get every result."""
+
+    def __init__(self, spec: Family, params: Params, options: DecodeOptions, stories: int) -> None:
+        """`stories` is how many are coming, so that a few are not padded to a whole batch."""
+        self._spec, self._options = spec, options
+        mesh = sharding.local_mesh()
+        self._per_host = stories_at_once(spec, options, mesh, stories, jax.process_count())
+        self.batch_size = self._per_host * jax.process_count()
+        devices = Devices(rounded_weights(sharding.replicate_locally(params), spec.compute), mesh)
+        self._writer = spec.fused(mesh).writer(devices, options, self._per_host)
+
+    def predictions(self, stories: Sequence[Story], title: str = "decoding") -> Iterator[Prediction]:
+        return (only for [only] in self.in_several_ways(stories, [self._options], title))
+
+    def in_several_ways(
+        self, stories: Sequence[Story], ways: Sequence[DecodeOptions], title: str = "decoding"
+    ) -> Iterator[list[Prediction]]:
+        """Each story's ending under each of the settings. Any events, which are most of the work, are written once."""
+
+        def work(batch: Sequence[Story]) -> list[list[Chosen]]:
+            return [list(map(choose, drafts, ways)) for drafts in zip(*self._writer.write(batch, ways), strict=True)]
+
+        for story, results in zip(stories, self._each(stories, work, title), strict=True):
+            yield [self._prediction(story, chosen) for chosen in results]
+
+    def likelihoods(self, items: Sequence[tuple[Story, Sequence[str]]]) -> Iterator[list[tuple[float, int]]]:
+        """For each story's candidate endings: the log-probability, and the tokens scored."""
+        return self._each(items, self._writer.likelihoods, "scoring")
+
+    def _prediction(self, story: Story, chosen: Chosen) -> Prediction:
+        ending, events, samples = chosen
+        names = tuple(relation.name for relation in self._spec.relations)
+        return Prediction(story.context, story.ending, ending, names, tuple(events), tuple(samples))
+
+    def _each(self, items: Sequence[T], work: Callable[[Sequence[T]], list[Any]], title: str) -> Iterator[Any]:
+        with progress(title, len(items), "stories") as advance:
+            for start in range(0, len(items), self.batch_size):
+                if any(sharding.gather(stop_requested())):
+                    raise Stopped
+                first = start + jax.process_index() * self._per_host
+                mine = items[first : first + self._per_host]
+                with sharding.explaining_out_of_memory(MEMORY_ADVICE):
+                    results = list(itertools.chain(*sharding.gather(work(mine) if mine else [])))
+                advance(len(results))
+                yield from results

@@ -1,0 +1,122 @@
+"""GPT-2 reads the context, and after a start token writes the ending, at positions that restart from 0."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ceg_jax.batching.batches import stories_for_a_cpu
+from ceg_jax.batching.packing import NOTHING
+from ceg_jax.batching.pairs import Pairs
+from ceg_jax.data.records import Story
+from ceg_jax.decoding.search import StepFunction, ancestors
+from ceg_jax.families.gpt2.packer import Gpt2Batch, Gpt2Packer
+from ceg_jax.families.gpt2.pretrained import Gpt2Tokenizer, gpt2_params, open_gpt2
+from ceg_jax.families.simple import SimpleFamily
+from ceg_jax.nn.gpt2 import Gpt2, Gpt2Config
+from ceg_jax.nn.loss import Term, labelled_logits, logits_of, token_loss
+from ceg_jax.nn.tensors import Params
+from ceg_jax.settings import Settings
+from ceg_jax.storage import Place
+
+
+@dataclass(frozen=True, eq=False)
+class Gpt2Family(SimpleFamily):
+    @dataclass(frozen=True)
+    class Options:
+        pretrained: str = "openai-community/gpt2"
+        mask: Literal["prefix", "causal"] = "prefix"  # under `prefix`, every token sees the whole context
+
+    PACKER = Gpt2Packer
+    GATHERS_WEIGHTS = True
+
+    sizes: Gpt2Config = field(default_factory=Gpt2Config)
+
+    def loss(self, params: Params, batch: Gpt2Batch, key: Array | None) -> dict[str, Term]:
+        return {"ending": token_loss(self.logits(params, batch, key), batch.labels.targets)}
+
+    def logits(self, params: Params, batch: Gpt2Batch, key: Array | None = None) -> Array:
+        """At the labelled slots: [packs, labels, vocabulary]."""
+        layout = batch.tokens.layout
+        mask = self._mask(layout.stories, is_context=layout.sequences % 2 == 0)
+
+        def run(stack: Gpt2) -> Array:
+            states, _ = stack(batch.tokens.ids, layout.positions, mask, train=key is not None)
+            return labelled_logits(states, batch.labels, stack.embedding, self.compute)
+
+        return nn.apply(run, self._stack)({"params": params}, rngs=None if key is None else {"dropout": key})
+
+    def continuation(self, params: Params, contexts: Array, beams: int, steps: int) -> tuple[StepFunction, Any]:
+        run: Any = functools.partial(self._stack.apply, {"params": params})
+        length, real = contexts.shape[-1], contexts != NOTHING
+        _, read = run(contexts[None], jnp.arange(length), self._mask(real, is_context=real)[None])
+        layers = jax.tree.map(lambda array: jnp.pad(array[0], [(0, 0), (0, 0), (0, steps * beams), (0, 0)]), read)
+        output_matrix = params["embedding"].astype(self.compute.dtype)  # once, not at every token
+
+        def step(cache: Any, tokens: Array, lineage: Array, index: Array) -> tuple[Array, Array, Any]:
+            layers, real = cache
+            mask = jnp.concatenate([real[:, :, None].repeat(beams, axis=2), ancestors(lineage, index)], axis=-1)
+            states, layers = run(tokens, index, mask, layers, length + index * beams)
+            return logits_of(states, output_matrix, self.compute), tokens, (layers, real)
+
+        return step, (layers, real)
+
+    def _mask(self, stories: Array, is_context: Array) -> Array:
+        """[..., queries, keys], from two arrays of [..., length]."""
+        earlier = jnp.tri(stories.shape[-1], dtype=bool)
+        visible = earlier | is_context[..., None, :] if self.options.mask == "prefix" else earlier
+        return (stories[..., :, None] == stories[..., None, :]) & visible
+
+    @property
+    def _stack(self) -> Gpt2:
+        rate = self.dropout
+        sizes = self.sizes if rate is None else replace(self.sizes, embd_pdrop=rate, attn_pdrop=rate, resid_pdrop=rate)
+        return Gpt2(sizes, self.compute)
+
+    @classmethod
+    def create(cls, options: Options, stories: Sequence[Story]) -> Self:
+        sizes, tokenizer = open_gpt2(options.pretrained)
+        return cls(options, tokenizer, sizes=sizes)
+
+    def init(self, key: Array) -> Params:
+        slot = jnp.zeros((1, 1, 1), jnp.int32)
+        return self._stack.init(key, slot, slot, slot[None] == 0)["params"]
+
+    def initial_params(self, settings: Settings, start: Params | None) -> Params:
+        return start or gpt2_params(self.options.pretrained, self.param_shapes())
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"gpt2": dataclasses.asdict(self.sizes)}
+
+    @classmethod
+    def restore(cls, stored: dict[str, Any], folder: Place) -> Self:
+        options, sizes = cls.Options(**stored["options"]), Gpt2Config(**stored["gpt2"])
+        tokenizer = Gpt2Tokenizer.load(folder, as_trained=True)
+        return cls(options, tokenizer, stored["dropout"], provenance=stored["provenance"], sizes=sizes)
+
+    def pairs(self, stories: Sequence[Story]) -> Pairs:
+        return Pairs.of(stories, self.tokenizer, lead=" ", closing=[self.tokenizer.end])
+
+    @property
+    def max_tokens(self) -> int:
+        return self.sizes.n_positions
+
+    def cpu_micro_batch(self, examples: Pairs) -> int:
+        return stories_for_a_cpu(len(examples), len(examples.contexts.values) + len(examples.endings.values))
+
+    def flops(self, batch: Gpt2Batch) -> float:
+        width, tokens = self.sizes.n_embd, np.count_nonzero(batch.tokens.layout.stories != NOTHING)
+        stack = self.sizes.n_layer * (4 * width**2 + 2 * width * self.sizes.hidden)
+        return 6.0 * (
+            stack * tokens + width * self.sizes.vocab_size * np.count_nonzero(batch.labels.targets != NOTHING)
+        )
+
+
+FAMILY = Gpt2Family

@@ -1,0 +1,62 @@
+"""A saved model: one movable folder with weights, settings and tokenizer."""
+
+import hashlib
+
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict
+
+from ceg_jax import storage
+from ceg_jax.errors import UserError
+from ceg_jax.families.base import Family
+from ceg_jax.families.registry import family_named, name_of
+from ceg_jax.nn.tensors import Params, read_weights, write_weights
+from ceg_jax.storage import Place
+
+FORMAT_VERSION = 2
+DESCRIPTION = "model.json"
+WEIGHTS = "weights.safetensors"
+
+
+def save_model(folder: Place, spec: Family, params: Params) -> None:
+    description = {"format_version": FORMAT_VERSION, "family": name_of(type(spec))}
+    description |= spec.describe() | {"provenance": spec.provenance}
+    _require_finite(params, f"{folder} was not written")
+    with storage.new_folder(folder) as draft:
+        write_weights(draft / WEIGHTS, params)
+        spec.tokenizer.save(draft)
+        storage.write_json(draft / DESCRIPTION, description)
+
+
+def load_spec(folder: Place) -> Family:
+    if not storage.exists(folder) or folder.is_file():
+        raise UserError(f"{folder}: no such folder.")
+    if storage.exists(folder / storage.UNFINISHED):
+        raise UserError(f"{folder} is incomplete: the command that was writing it has not finished.")
+    if not storage.exists(folder / DESCRIPTION):
+        hint = f" Did you mean {folder / 'model'}?" if storage.exists(folder / "model" / DESCRIPTION) else ""
+        raise UserError(f"{folder} is not a saved model: it has no {DESCRIPTION}.{hint}")
+    stored = storage.read_versioned_json(folder / DESCRIPTION, FORMAT_VERSION)
+    try:
+        return family_named(stored.get("family", "ceg")).restore(stored, folder)  # version 1 names none
+    except (AttributeError, KeyError, TypeError) as error:
+        raise UserError(f"{folder / DESCRIPTION} is damaged: {error!r}.") from error
+
+
+def load_params(folder: Place, spec: Family) -> Params:
+    params = read_weights(folder / WEIGHTS)
+    if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, spec.param_shapes()):
+        raise UserError(f"{folder / WEIGHTS} does not hold the model that {DESCRIPTION} describes.")
+    _require_finite(params, f"{folder} cannot be used")
+    return params
+
+
+def weights_fingerprint(folder: Place) -> str:
+    with storage.on_disk(folder / WEIGHTS) as path, path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def _require_finite(params: Params, consequence: str) -> None:
+    for name, array in flatten_dict(params, sep="/").items():
+        if not np.isfinite(array).all():
+            raise UserError(f"{consequence}: its weights {name} are not finite, so its training diverged.")

@@ -1,0 +1,159 @@
+"""Families that read a context and write an ending, and need nothing prepared. docs/own-family.md walks through one."""
+
+import dataclasses
+import functools
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ceg_jax import storage
+from ceg_jax.batching.batches import Division
+from ceg_jax.batching.packing import NOTHING
+from ceg_jax.batching.pairs import PaddedPacker, PairPacker, Pairs
+from ceg_jax.batching.tokens import Tokenizer
+from ceg_jax.batching.words import WordTokenizer
+from ceg_jax.data.records import Story
+from ceg_jax.decoding.devices import Devices
+from ceg_jax.decoding.options import DecodeOptions
+from ceg_jax.decoding.search import StepFunction, recurrent
+from ceg_jax.errors import UserError
+from ceg_jax.families.base import Family, Inputs, Plan
+from ceg_jax.families.registry import name_of
+from ceg_jax.families.saved import load_spec
+from ceg_jax.families.simple_writer import SimpleWriter
+from ceg_jax.nn.compute import Compute
+from ceg_jax.nn.tensors import Params
+from ceg_jax.settings import Settings
+from ceg_jax.storage import Place
+
+
+@dataclass(frozen=True, eq=False)
+class SimpleFamily(Family):
+    """A subclass writes `init`, `loss`, `start` and `step`. It gets padded batches of whole words."""
+
+    @dataclass(frozen=True)
+    class Options:
+        pass
+
+    PACKER: ClassVar[type[PairPacker]] = PaddedPacker
+    VOCABULARY: ClassVar[int] = 10_000
+
+    options: Any
+    tokenizer: Tokenizer
+    dropout: float | None = None  # `model.dropout`
+    compute: Compute = field(default=Compute())
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+    @abstractmethod
+    def init(self, key: Array) -> Params: ...
+
+    def start(self, params: Params, contexts: Array) -> Any:
+        """The state before the first token, from contexts of [rows, length]. Each of its arrays has a row for each."""
+        raise UserError(f"{type(self).__name__} needs the methods start and step.")
+
+    def step(self, params: Params, state: Any, tokens: Array) -> tuple[Array, Any]:
+        """The logits of what follows `tokens`, [rows, vocabulary], and the new state."""
+        raise UserError(f"{type(self).__name__} needs the methods start and step.")
+
+    def continuation(self, params: Params, contexts: Array, beams: int, steps: int) -> tuple[StepFunction, Any]:
+        """The search's step function, and its cache with a row for each context."""
+        cache = jax.tree.map(lambda array: array[:, None].repeat(beams, axis=1), self.start(params, contexts))
+        return recurrent(functools.partial(self.step, params)), cache
+
+    @classmethod
+    def create(cls, options: Any, stories: Sequence[Story]) -> Self:
+        """A new model's spec, given its training stories."""
+        texts = (text for story in stories for text in (*story.context, story.ending or ""))
+        return cls(options, WordTokenizer.of(texts, getattr(options, "vocabulary", cls.VOCABULARY)))
+
+    def pairs(self, stories: Sequence[Story]) -> Pairs:
+        return Pairs.of(stories, self.tokenizer)
+
+    @property
+    def max_tokens(self) -> int:
+        """In a context, and in an ending."""
+        return 4096
+
+    @classmethod
+    def plan(cls, inputs: Inputs, *, estimate: bool = False) -> Plan:
+        settings = inputs.settings
+        spec = (
+            cls._continuing(settings) if settings.joint.init else cls.create(settings.options, inputs.stories["train"])
+        )
+        spec = replace(
+            spec, dropout=settings.model.dropout, compute=settings.model.compute, provenance=inputs.provenance
+        )
+        spec.check(inputs.all_stories)
+        # So that a missing method does not wait for the first dev pass.
+        contexts = jnp.zeros((1, 1), jnp.int32)
+        jax.eval_shape(lambda params: spec.continuation(params, contexts, 1, 1)[1], spec.param_shapes())
+        return Plan(settings, inputs.source, inputs.stories, spec)
+
+    @classmethod
+    def _continuing(cls, settings: Settings) -> Self:
+        start = load_spec(storage.locate(settings.joint.init))
+        if not (isinstance(start, SimpleFamily) and issubclass(cls, type(start))):
+            raise UserError(f"joint.init is a model of {name_of(type(start))}, and model.family is {name_of(cls)}.")
+        spec = cls(**vars(start) | {"options": settings.options})
+        if spec.param_shapes() != start.param_shapes():
+            raise UserError(
+                f"joint.init has other sizes than the model.* keys give: {dataclasses.asdict(start.options)}."
+            )
+        return spec
+
+    def describe(self) -> dict[str, Any]:
+        return {"options": dataclasses.asdict(self.options), "dropout": self.dropout}
+
+    @classmethod
+    def restore(cls, stored: dict[str, Any], folder: Place) -> Self:
+        options = cls.Options(**stored["options"])
+        return cls(options, WordTokenizer.load(folder), stored["dropout"], provenance=stored["provenance"])
+
+    def with_compute(self, compute: Compute) -> Self:
+        return replace(self, compute=compute)
+
+    def param_shapes(self) -> Params:
+        return jax.eval_shape(lambda: self.init(jax.random.key(0)))
+
+    def initial_params(self, settings: Settings, start: Params | None) -> Params:
+        return start or jax.device_get(jax.jit(self.init)(jax.random.key(settings.seed)))
+
+    def check(self, stories: Sequence[Story]) -> None:
+        if stories:
+            self.checked_pairs(stories)
+
+    def checked_pairs(self, stories: Sequence[Story]) -> Pairs:
+        pairs = self.pairs(stories)
+        for what, lengths in (("story", pairs.contexts.lengths()), ("ending", pairs.endings.lengths())):
+            for index in np.flatnonzero(lengths > self.max_tokens).tolist():
+                raise UserError(
+                    f"{stories[index].origin}: the {what} has {lengths[index]} tokens, and this model reads "
+                    f"{self.max_tokens}. Shorten it or leave it out."
+                )
+        return pairs
+
+    def examples(self, stories: Sequence[Story]) -> Pairs:
+        for story in stories:
+            if story.ending is None:
+                raise UserError(f"{story.origin} has no ending.")
+        return self.checked_pairs(stories)
+
+    def packer(self, examples: Pairs, batch_size: int, devices: int = 1, micro_batch_size: int = 0) -> PairPacker:
+        return self.PACKER(examples, Division.of(batch_size, devices, micro_batch_size, self.PACKER.STORIES_PER_PACK))
+
+    def flops(self, batch: Any) -> float:
+        """A rough guess: that each of the endings' tokens meets every weight once."""
+        return 6.0 * self._weight_count * np.count_nonzero(batch.targets != NOTHING)
+
+    @functools.cached_property
+    def _weight_count(self) -> int:
+        return sum(array.size for array in jax.tree.leaves(self.param_shapes()))
+
+    def writer(self, devices: Devices, options: DecodeOptions, batch_size: int) -> SimpleWriter:
+        return SimpleWriter(self, devices, options, batch_size)

@@ -1,1 +1,0 @@
-"""The network, its weights and its saved form."""

@@ -1,0 +1,96 @@
+"""A loss as named terms, and the negative log-likelihood of labelled tokens."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from ceg_jax.batching.packing import NOTHING, Labels
+from ceg_jax.errors import UserError
+from ceg_jax.nn.compute import Compute
+from ceg_jax.nn.products import product
+
+
+@struct.dataclass
+class Term:
+    """One part of a loss. A sum and a count, not a mean: means of parts do not add up to the mean of the whole."""
+
+    sum: Array
+    count: Array
+
+    @property
+    def mean(self) -> Array:
+        return self.sum / jnp.maximum(self.count, 1)
+
+    @property
+    def nats(self) -> Array:
+        return self.sum
+
+    @property
+    def tokens(self) -> Array:
+        return self.count
+
+
+@struct.dataclass
+class Losses:
+    terms: dict[str, Term]
+    weights: dict[str, Any] = struct.field(default_factory=dict)  # 1 where there is none
+
+    @property
+    def total(self) -> Array:
+        """The objective."""
+        if unknown := self.weights.keys() - self.terms.keys():
+            raise UserError(
+                f"There is a weight for {min(unknown)!r}, but the loss's terms are {', '.join(self.terms)}."
+            )
+        return sum((self.weights.get(name, 1) * term.mean for name, term in self.terms.items()), jnp.zeros(()))
+
+    @property
+    def event(self) -> Term | None:
+        return self.terms.get("event")
+
+    @property
+    def ending(self) -> Term | None:
+        return self.terms.get("ending")
+
+
+def logits_of(vectors: Array, output_matrix: Array, compute: Compute, dtype: str = "float32") -> Array:
+    """[..., width] to [..., vocabulary]."""
+    logits = product("td,vd->tv", vectors.reshape(-1, vectors.shape[-1]), output_matrix, compute, dtype)
+    return logits.reshape(*vectors.shape[:-1], -1)
+
+
+def labelled_logits(vectors: Array, labels: Labels, output_matrix: Array, compute: Compute) -> Array:
+    """[packs, labels, vocabulary], in the compute type: they are a step's largest array."""
+    slots = vectors.reshape(len(vectors), -1, vectors.shape[-1])
+    labelled = jax.vmap(lambda pack, chosen: pack[chosen])(slots, labels.slots)
+    return logits_of(labelled, output_matrix, compute, compute.dtype)
+
+
+@jax.custom_jvp
+def token_nats(logits: Array, targets: Array) -> Array:
+    """Each target's negative log-likelihood in float32, and 0 for padding."""
+    return _with_log_total(logits, targets)[0]
+
+
+@token_nats.defjvp
+def _derivative(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Written out, so that the gradient takes one pass over the logits, and no float32 copy of them."""
+    logits, targets = primals
+    nats, log_total = _with_log_total(logits, targets)
+    slope = jnp.exp(logits - log_total[..., None]) - (jnp.arange(logits.shape[-1]) == targets[..., None])
+    return nats, jnp.where(targets == NOTHING, 0, (slope * tangents[0]).sum(axis=-1))
+
+
+def _with_log_total(logits: Array, targets: Array) -> tuple[Array, Array]:
+    log_total = jax.nn.logsumexp(logits.astype(jnp.float32), axis=-1)
+    rows = logits.reshape(targets.size, -1)
+    chosen = rows[jnp.arange(targets.size), targets.ravel()].reshape(targets.shape)
+    return jnp.where(targets == NOTHING, 0, log_total - chosen), log_total
+
+
+def token_loss(logits: Array, targets: Array) -> Term:
+    """Cross-entropy. `logits` is [..., vocabulary], and a target of -1 is padding."""
+    return Term(token_nats(logits, targets).sum(), jnp.sum(targets != NOTHING))

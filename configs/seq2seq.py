@@ -1,0 +1,17 @@
+"""The Seq2Seq baseline: LSTMs with attention, from random weights. docs/baselines.md has its choices."""
+
+from ml_collections import ConfigDict
+
+from ceg_jax import load_config
+
+VARIANTS: dict[str, dict] = {"seq2seq": {}}
+
+
+def get_config(variant: str = "seq2seq") -> ConfigDict:
+    config = load_config("joint")
+    config.model.family = "seq2seq"
+    config.joint.update(epochs=20, batch_size=128, learning_rate=1e-3, schedule="constant", clip_norm=5.0)
+    config.joint.evals_per_epoch = 1
+    config.decode.max_new_tokens = 30
+    config.update_from_flattened_dict(VARIANTS[variant])
+    return config

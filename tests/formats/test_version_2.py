@@ -1,0 +1,28 @@
+"""What format version 2 stored still opens. The files in v2/ are a record: never write them again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import pytest
+
+from ceg_jax import load_model
+from tests import tiny
+
+V2 = Path(__file__).parent / "v2"
+
+
+@pytest.mark.parametrize("family", ["ceg", "gpt2", "seq2seq"])
+def test_a_saved_model_gives_the_loss_that_it_gave(family):
+    model, recorded = load_model(V2 / family), json.loads((V2 / "losses.json").read_text())
+    total = jax.jit(model.loss)(model.params, model.batch(tiny.STORIES)).total
+    assert float(total) == pytest.approx(recorded[family], abs=1e-4)
+
+
+def test_a_stopped_run_continues(ceg, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(V2, tmp_path / "v2"))
+    status, _, log = ceg("train", "--config=settings.py", "--workdir=run")
+    assert status == 0 and "Continuing the joint model from step 1" in log and "warning" not in log
+    first, second = (line["loss"] for line in tiny.read_lines(Path("run/joint/metrics.jsonl")))
+    assert second < first

@@ -112,6 +112,9 @@ class Settings:
             hints = typing.get_type_hints(kind, include_extras=True)
             kinds |= {key: hints[name] for key, name in _keys(group, kind).items()}
         checked = {key: _checked(key, value, kinds) for key, value in values.items()}
+        for option in dataclasses.fields(options):
+            if option.default is dataclasses.MISSING and f"model.{option.name}" not in checked:
+                raise UserError(f"model.{option.name} has no default, so it must be set.")
         filled = {
             group: kind(**{name: checked[key] for key, name in _keys(group, kind).items() if key in checked})
             for group, kind in groups.items()
@@ -119,7 +122,8 @@ class Settings:
         return cls(checked["seed"], **filled)
 
     def flat(self) -> dict[str, Any]:
-        groups = {group: getattr(self, group) for group in ("model", "options", *_GROUPS)}
+        """The order is part of the names of a sweep's folders."""
+        groups = {group: getattr(self, group) for group in ("options", *_GROUPS)}
         return {"seed": self.seed} | {
             key: getattr(values, name) for group, values in groups.items() for key, name in _keys(group, values).items()
         }

@@ -4,7 +4,7 @@ from ml_collections import ConfigDict
 
 from ceg_jax import load_config
 
-VARIANTS: dict[str, dict] = {"seq2seq": {}}
+VARIANTS = ["seq2seq"]  # for `ceg sweep`
 
 
 def get_config(variant: str = "seq2seq") -> ConfigDict:
@@ -13,5 +13,4 @@ def get_config(variant: str = "seq2seq") -> ConfigDict:
     config.joint.update(epochs=20, batch_size=128, learning_rate=1e-3, schedule="constant", clip_norm=5.0)
     config.joint.evals_per_epoch = 1
     config.decode.max_new_tokens = 30
-    config.update_from_flattened_dict(VARIANTS[variant])
     return config

@@ -182,6 +182,8 @@ class Plan(Inputs):
 
     def prepare(self, run: RunFolder, stop_after: str | None) -> None:
         """Makes what the stories still need. It skips what the folder holds, and continues what it began."""
+        if stop_after:
+            raise UserError(f"{self.settings.model.family} has no teacher and no labels to stop after.")
 
     def examples(self, run: RunFolder) -> AbstractContextManager[Any]:
         """The training examples, until the model is saved."""

@@ -1,11 +1,13 @@
 """Finding a family by its name: a folder here, or `module:name`."""
 
+import dataclasses
 import importlib
 import sys
 from pathlib import Path
 
 from ceg_jax.errors import UserError
 from ceg_jax.families.base import Family
+from ceg_jax.settings import ModelSettings
 
 SHIPPED_FAMILIES = sorted(path.parent.name for path in Path(__file__).parent.glob("*/family.py"))
 
@@ -32,6 +34,11 @@ def family_named(name: str) -> type[Family]:
         raise UserError(f"{name} is not a subclass of ceg_jax.SimpleFamily.")
     if missing := sorted(family.__abstractmethods__):
         raise UserError(f"The family {name} lacks these methods: {', '.join(missing)}.")
+    if not dataclasses.is_dataclass(family.Options):
+        raise UserError(f"The Options of {name} must be a dataclass.")
+    for option in dataclasses.fields(family.Options):
+        if option.name in ModelSettings.__dataclass_fields__:
+            raise UserError(f"The Options of {name} cannot have {option.name}: every family has model.{option.name}.")
     return family
 
 

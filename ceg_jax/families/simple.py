@@ -26,8 +26,9 @@ from ceg_jax.errors import UserError
 from ceg_jax.families.base import Family, Inputs, Plan
 from ceg_jax.families.registry import name_of
 from ceg_jax.families.saved import load_spec
-from ceg_jax.families.simple_writer import SimpleWriter
+from ceg_jax.families.simple_writer import SimpleWriter, score_endings
 from ceg_jax.nn.compute import Compute
+from ceg_jax.nn.loss import Term
 from ceg_jax.nn.tensors import Params
 from ceg_jax.settings import Settings
 from ceg_jax.storage import Place
@@ -90,10 +91,20 @@ class SimpleFamily(Family):
             spec, dropout=settings.model.dropout, compute=settings.model.compute, provenance=inputs.provenance
         )
         spec.check(inputs.all_stories)
-        # So that a missing method does not wait for the first dev pass.
-        contexts = jnp.zeros((1, 1), jnp.int32)
-        jax.eval_shape(lambda params: spec.continuation(params, contexts, 1, 1)[1], spec.param_shapes())
+        spec._try_out(inputs.stories["train"][0])
         return Plan(settings, inputs.source, inputs.stories, spec)
+
+    def _try_out(self, story: Story) -> None:
+        """Traces each method once, so that a mistake in it does not wait for the first dev pass, or for the save."""
+        shapes, name = self.param_shapes(), type(self).__name__
+        keys = [getattr(key, "key", None) for path, _ in jax.tree.leaves_with_path(shapes) for key in path]
+        if not isinstance(shapes, dict) or not all(isinstance(key, str) and "/" not in key for key in keys):
+            raise UserError(f"{name}.init must return nested dicts of arrays, under names without a slash.")
+        terms = jax.eval_shape(self.loss, shapes, self.packer(self.examples([story]), 1).batch(np.arange(1)), None)
+        if not isinstance(terms, dict) or not all(isinstance(term, Term) for term in terms.values()):
+            raise UserError(f'{name}.loss must return a dict of terms, such as {{"ending": token_loss(...)}}.')
+        tokens = jnp.zeros((1, 1, 1), jnp.int32)
+        jax.eval_shape(functools.partial(score_endings, spec=self), shapes, tokens, tokens, tokens)
 
     @classmethod
     def _continuing(cls, settings: Settings) -> Self:

@@ -75,8 +75,11 @@ def _backward(_: Cell, compute: Compute, saved: Any, gradient: Any) -> tuple[Any
         if matrix.ndim == 2:
             rows, of_product = (jax.lax.collapse(x, 0, 2) for x in (rows, of_product))
             return product("ti,to->io", rows, of_product, compute, "float32")
-        rows, of_product = (x.reshape(len(x), len(matrix), -1, x.shape[-1]) for x in (rows, of_product))
-        return product("sgti,sgto->gio", rows, of_product, compute, "float32")
+        by_group = (x.reshape(len(x), len(matrix), -1, x.shape[-1]).swapaxes(0, 1) for x in (rows, of_product))
+        rows, of_product = (jax.lax.collapse(x, 1, 3) for x in by_group)
+        return product(
+            "git,gto->gio", computed_once(rows.swapaxes(1, 2)), computed_once(of_product), compute, "float32"
+        )
 
     return jax.tree.map(of_matrix, matrices, factors, of_products), *of_operands
 

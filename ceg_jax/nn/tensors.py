@@ -34,7 +34,7 @@ def read_tensors(path: Place) -> dict[str, np.ndarray]:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
-    arrays = {name: np.ascontiguousarray(value) for name, value in tensors.items()}
+    arrays = {name: np.asarray(value, order="C") for name, value in tensors.items()}
     try:
         safetensors.numpy.save_file(arrays, path, metadata={"format": "pt"})  # older transformers asks for this
     except safetensors.SafetensorError as error:

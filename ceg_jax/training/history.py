@@ -29,7 +29,7 @@ class History:
         with storage.replacing_file(path) as file:
             file.writelines(json.dumps(line) + "\n" for line in lines)
         self.earlier_dev_lines = [line for line in lines if "loss" not in line]
-        self.first_loss: float | None = next((line["loss"] for line in lines if "loss" in line), None)
+        self.first_step: Line | None = next((line for line in lines if "loss" in line), None)
         self._file = self._stack.enter_context(path.open("a", encoding="utf-8", buffering=1))
         self._curves = self._stack.enter_context(SummaryWriter(str(path.parent), purge_step=step + 1))
 

@@ -83,6 +83,17 @@ def _runs_ahead() -> bool:
     return jax.default_backend() != "cpu"
 
 
+def _line(step: int, outcome: Outcome) -> Line:
+    return {
+        "step": step,
+        "loss": float(outcome.loss),
+        **dict.fromkeys(("event_loss", "ending_loss")),  # every log has these, if only as null
+        **{f"{name}_loss": float(mean) for name, mean in outcome.terms.items()},
+        "learning_rate": float(outcome.learning_rate),
+        "gradient_norm": float(outcome.gradient_norm),
+    }
+
+
 class _Training:
     def __init__(self, job: Job, stack: ExitStack) -> None:
         self.job = job
@@ -97,13 +108,13 @@ class _Training:
 
         self.history: History | None = None  # on the lead host alone
 
-        def open_history() -> tuple[list[Line], float | None]:
+        def open_history() -> tuple[list[Line], Line | None]:
             self.history = History(job.folder, self.saved_step)
             stack.callback(self.history.close)
-            return self.best.candidates(self.history.earlier_dev_lines), self.history.first_loss
+            return self.best.candidates(self.history.earlier_dev_lines), self.history.first_step
 
-        self.dev_lines, first_loss = sharding.on_lead(open_history)
-        self.watch = Watch(job.folder.name, first_loss)
+        self.dev_lines, first_step = sharding.on_lead(open_history)
+        self.watch = Watch(job.folder.name, first_step)
         self.advance = stack.enter_context(progress(job.folder.name, job.batches.steps, "steps", self.saved_step))
         self.profiler = stack.enter_context(ExitStack())
         self.clock = self.saved_at = time.perf_counter()
@@ -138,7 +149,7 @@ class _Training:
         [(batch, _)] = placed_batches(job.batches, range(job.batches.steps, steps.stop), job.mesh, job.device_seconds)
         outcome = update(self.state, batch, self._requests())[1]
         del self.state
-        self.watch.check_end(job.batches.steps, float(outcome.loss))
+        self.watch.check_end(_line(job.batches.steps, outcome))
         if best is None:
             return last
         log.info("The best dev %s was at step %d.", self.criterion, best)
@@ -150,20 +161,14 @@ class _Training:
 
     def _record(self, launched: _Launched) -> None:
         outcome, stories = jax.device_get(launched.outcome), self.job.batches.stories(launched.step)
-        origins = map(self.job.origin, stories)
-        self.watch.check_step(launched.step, float(outcome.loss), float(outcome.gradient_norm), origins)
+        line = _line(launched.step, outcome)
+        self.watch.check_step(line, map(self.job.origin, stories))
         seconds = time.perf_counter() - self.clock
         self.clock += seconds
         # One host can act on its own signal at once; several must wait until a step has told them all.
         self.asked_to_stop |= bool(outcome.requests[0]) or (jax.process_count() == 1 and stop_requested())
         self.asked_to_save |= bool(outcome.requests[1])
-        line = {
-            "step": launched.step,
-            "loss": float(outcome.loss),
-            **dict.fromkeys(("event_loss", "ending_loss")),  # every log has these, if only as null
-            **{f"{name}_loss": float(mean) for name, mean in outcome.terms.items()},
-            "learning_rate": float(outcome.learning_rate),
-            "gradient_norm": float(outcome.gradient_norm),
+        line |= {
             "seconds": seconds,
             "stories": len(stories),
             "stories_per_second": len(stories) / seconds,

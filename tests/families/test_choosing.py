@@ -3,10 +3,11 @@
 import csv
 import shlex
 import sys
+import zlib
 
 import pytest
 
-from ceg_jax import UserError
+from ceg_jax import UserError, load_model
 from ceg_jax.pipeline.config import load_settings
 from tests.pages import blocks
 
@@ -55,6 +56,38 @@ def test_the_pages_commands_find_the_family_in_the_working_folder(ceg, tmp_path,
     ):
         status, _, log = ceg(*command)
         assert status == 2 and message in log
+
+
+MISTAKES = {
+    "class Options: width = 8": "must be a dataclass",
+    "Options = make_dataclass('Options', [('width', int)])": "model.width has no default",
+    "Options = make_dataclass('Options', [('dropout', float, 0.3)])": "every family has model.dropout",
+    "def init(self, key): return Bag.init(self, key) | {'layers': [1.0, 2.0]}": "nested dicts",
+    "def loss(self, *inputs): return Bag.loss(self, *inputs)['ending']": "a dict of terms",
+    "def loss(self, *inputs): return {'ending': 1.0}": "a dict of terms",
+    "step = ceg_jax.SimpleFamily.step; loss = lambda *_: {}": "needs the methods start and step",
+}
+
+
+def train_variant(ceg, tmp_path, monkeypatch, body):
+    module = f"variant{zlib.crc32(body.encode())}"
+    (tmp_path / f"{module}.py").write_text(
+        f"import ceg_jax\nfrom dataclasses import make_dataclass\nfrom mine import Bag\nclass Own(Bag):\n    {body}\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    return ceg("train", "--config=gpt2", f"--workdir={tmp_path / 'run'}", f"--config.model.family={module}:Own")
+
+
+@pytest.mark.parametrize("body", MISTAKES)
+def test_a_mistake_in_a_family_is_named_before_training(ceg, own_family, tmp_path, monkeypatch, body):
+    status, _, log = train_variant(ceg, tmp_path, monkeypatch, body)
+    assert status == 2 and MISTAKES[body] in log and not (tmp_path / "run").exists()
+
+
+def test_a_scalar_weight_is_saved_as_one(ceg, own_family, tmp_path, monkeypatch):
+    body = "def init(self, key): return Bag.init(self, key) | {'temperature': 1.0}"
+    assert train_variant(ceg, tmp_path, monkeypatch, body)[0] == 0
+    assert load_model(tmp_path / "run" / "model").params["temperature"].shape == ()
 
 
 @pytest.mark.long

@@ -1,10 +1,12 @@
 import csv
+import hashlib
 import json
 import shlex
 
 import numpy as np
 import pytest
 
+from ceg_jax.experiments import sweep
 from ceg_jax.experiments.sweep import summarise
 from ceg_jax.families.ceg.family import CegFamily
 from ceg_jax.pipeline.config import load_settings, parse_overrides
@@ -32,13 +34,13 @@ def test_a_dry_run_has_one_teacher_for_all_variants_but_the_blind_one(ceg, tmp_p
 @pytest.mark.long
 def test_a_sweep_continues_shares_its_labels_and_ends_with_a_table(ceg, world, trained, tmp_path):
     changes = {"data.knowledge": "", "teacher.model": trained / "teacher" / "model", "joint.max_steps": 6}
-    sweep = ["sweep", f"--workdir={tmp_path}", "--format=csv", *world.settings(changes)]
-    for line in ceg(*sweep, "--variants=no_joint", "--dry_run")[1].splitlines()[:1]:
+    command = ["sweep", f"--workdir={tmp_path}", "--format=csv", *world.settings(changes)]
+    for line in ceg(*command, "--variants=no_joint", "--dry_run")[1].splitlines()[:1]:
         assert ceg(*shlex.split(line)[1:])[0] == 0
     [labels] = tmp_path.glob("labels*/labelled/train.txt")
     written_at = labels.stat().st_mtime_ns
 
-    status, table, _ = ceg(*sweep, "--variants=ceg", "--seeds=1,2")
+    status, table, _ = ceg(*command, "--variants=ceg", "--seeds=1,2")
     assert status == 0 and labels.stat().st_mtime_ns == written_at and len(list(tmp_path.glob("labels*"))) == 1
     runs = [tmp_path / "ceg" / f"seed-{seed}" for seed in (1, 2)]
     scores = [json.loads((run / "test" / "metrics.json").read_text())["distinct_1"] for run in runs]
@@ -61,6 +63,13 @@ def get_config(variant="ceg"):
     assert ["--stop_after=labels" in command for command in commands] == [True, False, False, False, False]
     assert ["labels/labelled" in command for command in commands[1:]] == [True, True, False, False]
     assert not CegFamily.shapes_preparation("model.a_later_key")
+
+
+def test_a_labels_folder_keeps_the_name_that_version_1_gave_it():
+    own = {"model.pretrained": "other", "model.dtype": "bfloat16"}
+    changes = {key: value for key, value in load_settings("joint", own).flat().items() if key in own}
+    digest = hashlib.sha256(b'["model.pretrained", "other"]["model.dtype", "bfloat16"]').hexdigest()
+    assert sweep._labels_name(changes, CegFamily) == f"labels-{digest[:8]}"
 
 
 def test_the_spread_is_the_sample_standard_deviation():

@@ -214,6 +214,13 @@ def test_the_last_update_is_checked_and_so_it_is_when_the_run_is_started_again(j
             loop.train(with_step(job, batches=batches, recipe=Recipe(rate, 1)))
 
 
+def test_a_weight_that_rises_is_not_divergence(job):
+    step = make_step(quadratic, Recipe(1e-3, 8), job.mesh, weights=lambda step: {"ending": 10.0**step})
+    loop.train(dataclasses.replace(job, step=step))
+    first, *_, last = (line["loss"] for line in read_lines(job.folder / "metrics.jsonl"))
+    assert last > 1e6 * first
+
+
 def test_a_garbled_end_of_the_log_is_dropped(job):
     loop.train(job)
     with (job.folder / "metrics.jsonl").open("ab") as file:

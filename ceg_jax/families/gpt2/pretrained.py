@@ -73,7 +73,9 @@ def gpt2_params(name: str, shapes: Params) -> Params:
             value = np.array_split(value, 3, axis=-1)[_TOGETHER.index(path[-2])]
         elif path == ("embedding",):
             # A new row is the mean of the others. GPT-2's logits lie near -100, so a random row would outbid them all.
-            new = np.tile(value.mean(axis=0), (max(len(expected) - len(value), 0), 1))
+            new = np.tile(
+                value.mean(axis=0, dtype=np.float64).astype(np.float32), (max(len(expected) - len(value), 0), 1)
+            )
             value = np.concatenate([value, new])[: len(expected)]
         if value.shape != expected.shape:
             raise UserError(f"{name}: {key} has shape {tensors[key].shape}, which does not fit its config.json.")

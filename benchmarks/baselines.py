@@ -10,8 +10,9 @@ from ceg_jax.families.gpt2.family import Gpt2Family
 from ceg_jax.families.seq2seq.family import Seq2SeqFamily
 from ceg_jax.families.simple import SimpleFamily
 from ceg_jax.nn.gpt2 import Gpt2Config
+from ceg_jax.pipeline.config import load_settings
 
-RECIPES = {"gpt2": (16, 1.0), "seq2seq": (128, 5.0)}  # their configs' batch size, and the gradient's clipping
+RECIPES = {name: load_settings(name, {}).joint for name in ("gpt2", "seq2seq")}
 
 GPT2_SIZES = {
     "tiny": Gpt2Config(512, 1024, 32, 1, 2),

@@ -45,7 +45,7 @@ def run(job: Job) -> Result:
 
 def _train(job: Job, spec: Family, examples: Any, mesh: Mesh) -> Result:
     steps: dict[str, Any] = dict.fromkeys(("epochs", "max_steps"), STEPS_OF_A_REAL_RUN)
-    stage = load_settings(job.task if job.task in baselines.RECIPES else "joint", {}).joint
+    stage = baselines.RECIPES.get(job.task) or load_settings("joint", {}).joint
     stage = dataclasses.replace(stage, batch_size=job.batch_size, micro_batch_size=job.micro_batch_size, **steps)
     setup = Setup.of(spec, stage, examples, mesh, seed=0)
     packer, shapes, stories = setup.batches.packer, setup.batches.shapes, job.stories(len(examples))

@@ -64,7 +64,7 @@ def run(job: Job) -> Result:
                 loss: Any = sum(mean_losses(forward(batch)).values()) if job.task == "train" else forward(batch)
             loss.backward()
             if job.task in baselines.RECIPES:
-                nn.utils.clip_grad_norm_(twin.parameters(), baselines.RECIPES[job.task][1])
+                nn.utils.clip_grad_norm_(twin.parameters(), baselines.RECIPES[job.task].clip_norm)
             optimiser.step()
             optimiser.zero_grad()
     else:

@@ -39,7 +39,8 @@ def main() -> None:
     on_cpu = backend()[0] == "cpu"
     dtype = args.dtype or ("float32" if on_cpu else "bfloat16")
     usual = CPU_BATCH_SIZES if on_cpu else ACCELERATOR_BATCH_SIZES
-    sizes = {t: args.batch_sizes or (baselines.RECIPES[t][:1] if t in baselines.RECIPES else usual) for t in args.tasks}
+    own = {name: [recipe.batch_size] for name, recipe in baselines.RECIPES.items()}
+    sizes = {task: args.batch_sizes or own.get(task, usual) for task in args.tasks}
     steps, sides = args.steps or (1 if on_cpu else 8), args.sides
     if sides != ["ours"] and not is_installed("torch", "transformers"):
         print("The peers are skipped: they need PyTorch and transformers.", file=sys.stderr)

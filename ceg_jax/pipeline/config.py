@@ -70,11 +70,8 @@ def load_settings(name: str, overrides: Mapping[str, Any]) -> Settings:
 
 def implied_settings(family: str) -> dict[str, Any]:
     """What a run's record means where it lacks a key, which a later release must have added."""
-    return load_settings("joint", {}).flat() | {
-        key: value
-        for key, value in load_settings("joint", {"model.family": family}).flat().items()
-        if key != "model.family"
-    }
+    usual = {"model.family": load_config("joint").model.family}
+    return load_settings("joint", {"model.family": family}).flat() | usual
 
 
 def parse_overrides(arguments: Sequence[str]) -> dict[str, str]:

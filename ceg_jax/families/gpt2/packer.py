@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from flax import struct
 
+from ceg_jax.batching.batches import MAX_STORIES_PER_PACK
 from ceg_jax.batching.packing import Labels, Members, Placement, Tokens, round_up
 from ceg_jax.batching.pairs import PairPacker, Room
 from ceg_jax.batching.ragged import Ragged
@@ -16,7 +17,7 @@ class Gpt2Batch(struct.PyTreeNode):
 
 
 class Gpt2Packer(PairPacker):
-    STORIES_PER_PACK = 4
+    STORIES_PER_PACK = MAX_STORIES_PER_PACK
 
     def needs(self, contexts: np.ndarray, endings: np.ndarray) -> tuple[Any, Any, Any]:
         return (

@@ -27,7 +27,7 @@ def highest(x: Array) -> Array:
     return jax.lax.top_k(x, 1)[1] if on_cpu() else x.argmax(axis=-1, keepdims=True)
 
 
-def computed_once(x: Array) -> Array:
+def computed_once(x: T) -> T:
     """XLA would work out the residual stream anew, from far back, in each loop that reads it.
 
     It takes effect in programs compiled with `runtime.compiler_options`.

@@ -1,8 +1,8 @@
-"""LSTMs, and a scan whose weights get their gradients in one large product each, not in a small one at every step."""
+"""A scan whose weights get their gradients in one large product each, not in a small one at every step."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,23 +12,9 @@ from ceg_jax.nn.compute import Compute
 from ceg_jax.nn.cpu_hints import computed_once
 from ceg_jax.nn.products import product
 
-# [rows, inputs] by the named matrix, which a step uses once. A stack of matrices has one for each group of rows.
+# [rows, inputs] by the named matrix, which a step uses once. A stack of matrices has one for each row.
 Multiply = Callable[[str, Array], Array]
 Cell = Callable[[Multiply, Any, Any, Any], tuple[Any, Any]]  # (multiply, shared, carry, input) -> (carry, output)
-
-
-class LstmState(NamedTuple):
-    hidden: Array
-    cell: Array
-
-
-# The backward pass works the gates out again, which is cheaper than storing each.
-@functools.partial(jax.checkpoint, prevent_cse=False)
-def lstm(gates: Array, cell: Array) -> LstmState:
-    """`gates` is [..., 4 x width], in PyTorch's order."""
-    write, keep, new, show = jnp.split(gates, 4, axis=-1)
-    cell = jax.nn.sigmoid(keep) * cell + jax.nn.sigmoid(write) * jnp.tanh(new)
-    return LstmState(jax.nn.sigmoid(show) * jnp.tanh(cell), cell)
 
 
 def multiplier(matrices: dict[str, Array], compute: Compute) -> Multiply:
@@ -75,11 +61,8 @@ def _backward(_: Cell, compute: Compute, saved: Any, gradient: Any) -> tuple[Any
         if matrix.ndim == 2:
             rows, of_product = (jax.lax.collapse(x, 0, 2) for x in (rows, of_product))
             return product("ti,to->io", rows, of_product, compute, "float32")
-        by_group = (x.reshape(len(x), len(matrix), -1, x.shape[-1]).swapaxes(0, 1) for x in (rows, of_product))
-        rows, of_product = (jax.lax.collapse(x, 1, 3) for x in by_group)
-        return product(
-            "git,gto->gio", computed_once(rows.swapaxes(1, 2)), computed_once(of_product), compute, "float32"
-        )
+        rows, of_product = computed_once(rows.transpose(1, 2, 0)), computed_once(of_product.swapaxes(0, 1))
+        return product("rit,rto->rio", rows, of_product, compute, "float32")
 
     return jax.tree.map(of_matrix, matrices, factors, of_products), *of_operands
 
@@ -90,8 +73,7 @@ recur.defvjp(_forward, _backward)
 def _times(rows: Array, matrix: Array, compute: Compute) -> Array:
     if matrix.ndim == 2:
         return product("ti,io->to", rows, matrix, compute, "float32")
-    groups = rows.reshape(len(matrix), -1, rows.shape[-1])
-    return product("gti,gio->gto", groups, matrix, compute, "float32").reshape(len(rows), -1)
+    return product("rti,rio->rto", rows[:, None], matrix, compute, "float32")[:, 0]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

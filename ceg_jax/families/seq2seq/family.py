@@ -37,13 +37,14 @@ class Seq2SeqFamily(SimpleFamily):
 
     def loss(self, params: Params, batch: Seq2SeqBatch, key: Array | None) -> dict[str, Term]:
         model = Seq2Seq(params, self.compute, DROPOUT if self.dropout is None else self.dropout, key)
-        memory, state = model.encode(batch.contexts, batch.stories, batch.endings.shape[1])
-        attended = model.decode(memory, state, jax.lax.collapse(batch.endings, 0, 2).T)
+        contexts, endings = jax.tree.map(lambda array: array[:, 0].T, (batch.contexts, batch.endings))
+        memory, starts = model.encode(contexts.ids, contexts.layout.stories, endings.layout.stories)
+        attended = model.decode(memory, starts, endings.ids, endings.layout.stories)
         logits = model.logits(jax.lax.collapse(attended, 0, 2)[batch.labels.slots])
         return {"ending": token_loss(logits, batch.labels.targets)}
 
     def start(self, params: Params, contexts: Array) -> tuple[Memory, DecoderState]:
-        return Seq2Seq(params, self.compute).encode(contexts, jnp.minimum(contexts, 0), 1)
+        return Seq2Seq(params, self.compute).encode(contexts.T, jnp.minimum(contexts.T, 0), jnp.zeros(len(contexts)))
 
     def step(self, params: Params, state: tuple[Memory, DecoderState], tokens: Array) -> tuple[Array, Any]:
         model = Seq2Seq(params, self.compute)
@@ -54,7 +55,7 @@ class Seq2SeqFamily(SimpleFamily):
         width, layers = self.options.width, self.options.layers
         encoder = 4 * width * (self.options.word_width + (2 * layers - 1) * width)
         decoder = encoder + (4 + 1 + 2) * width**2 + width * len(self.tokenizer)
-        contexts, endings = (np.count_nonzero(part != NOTHING) for part in (batch.stories, batch.labels.targets))
+        contexts, endings = (np.count_nonzero(x.layout.stories != NOTHING) for x in (batch.contexts, batch.endings))
         return 6.0 * (encoder * contexts + decoder * endings)
 
 

@@ -1,6 +1,6 @@
 """An LSTM encoder and an LSTM decoder with attention and input feeding (Luong et al., 2015).
 
-A *pack* is a row of the encoder, which may hold several contexts. The decoder has a row for each of them.
+A row may hold several stories, one after another. `stories` says whose each of its slots is.
 """
 
 import functools
@@ -18,16 +18,17 @@ from ceg_jax.nn.cpu_hints import for_each_token
 from ceg_jax.nn.dense import Affine
 from ceg_jax.nn.dropout import Noise
 from ceg_jax.nn.kernels.attention import MASKED
+from ceg_jax.nn.lstm import LstmState, lstm, lstm_layer
 from ceg_jax.nn.products import product
-from ceg_jax.nn.recurrence import LstmState, Multiply, lstm, multiplier, recur
+from ceg_jax.nn.recurrence import Multiply, multiplier, recur
 from ceg_jax.nn.tensors import Params
 
 INITIAL_RANGE = 0.1
 
 
 class Memory(NamedTuple):
-    states: Array  # [packs, length, width]
-    mask: Array  # [packs, stories a pack, length]
+    states: Array  # [rows, length, width]
+    mask: Array  # [..., rows, length]
 
 
 class DecoderState(NamedTuple):
@@ -62,30 +63,27 @@ class Seq2Seq:
     dropout: float = 0.0
     key: Array | None = None
 
-    def encode(self, ids: Array, stories: Array, per_pack: int) -> tuple[Memory, DecoderState]:
-        """`ids` and `stories` are [packs, length]."""
-        mask = stories[:, None] == jnp.arange(per_pack)[:, None]
-        lasts = jnp.where(mask, jnp.arange(ids.shape[1]), 0).max(axis=-1), jnp.arange(len(ids))[:, None]
-        goes_on = (stories == jnp.roll(stories, 1, axis=1)).T[..., None]
-        x, finals = self.params["embedding"][ids.T], []
+    def encode(self, ids: Array, stories: Array, readers: Array) -> tuple[Memory, DecoderState]:
+        """`ids` and `stories` are [length, rows]. Gives what each story in `readers`, [..., rows], starts from."""
+        mask = readers[..., None] == stories.T
+        lasts = jnp.where(mask, jnp.arange(len(ids)), 0).max(axis=-1), jnp.arange(ids.shape[1])
+        x, finals = self.params["embedding"][ids], []
         for number in range(len(self.params["encoder"])):
             layer = self.params["encoder"][str(number)]
-            matrices = {"recurrent": layer["recurrent"]["kernel"]}
-            empty = LstmState(*jnp.zeros((2, len(ids), len(matrices["recurrent"]))))
-            gates = self._dense(layer["input"], self._drop(x, f"encoder {number}"))
-            states = recur(_encoder_step, self.compute, matrices, (), empty, (gates, goes_on))
+            states = lstm_layer(self.compute, layer, self._drop(x, f"encoder {number}"), _goes_on(stories))
             x = states.hidden
-            finals.append(LstmState(*(jax.lax.collapse(array[lasts], 0, 2) for array in states)))
+            finals.append(LstmState(*(array[lasts] for array in states)))
         return Memory(x.swapaxes(0, 1), mask), DecoderState(finals, jnp.zeros_like(finals[0].hidden))
 
-    def decode(self, memory: Memory, state: DecoderState, ids: Array) -> Array:
-        """[steps, rows] to [steps, rows, width]."""
-        shared = memory.mask, self._biases()
-        return recur(_decoder_step, self.compute, self._matrices(memory), shared, state, self._inputs(ids))
+    def decode(self, memory: Memory, starts: DecoderState, ids: Array, stories: Array) -> Array:
+        """[steps, rows] to [steps, rows, width]. `memory` and `starts` are what `encode` gave these `stories`."""
+        first = jax.tree.map(lambda array: jnp.zeros_like(array[0]), starts)
+        inputs = _goes_on(stories), starts, (memory.mask, *self._inputs(ids))
+        return recur(_restarting_step, self.compute, self._matrices(memory), self._biases(), first, inputs)
 
     def step(self, memory: Memory, state: DecoderState, ids: Array) -> DecoderState:
         multiply = multiplier(self._matrices(memory), self.compute)
-        return _decoder_step(multiply, (memory.mask, self._biases()), state, self._inputs(ids))[0]
+        return _decoder_step(multiply, self._biases(), state, (memory.mask, *self._inputs(ids)))[0]
 
     def logits(self, attended: Array) -> Array:
         return self._dense(self.params["output"], self._drop(attended, "output"))
@@ -121,14 +119,18 @@ class Seq2Seq:
         return Noise(seed, self.dropout).drop(x)
 
 
-def _encoder_step(multiply: Multiply, _: Any, state: LstmState, inputs: Any) -> tuple[LstmState, LstmState]:
-    gates, goes_on = inputs
-    state = lstm(gates + multiply("recurrent", state.hidden * goes_on), state.cell * goes_on)
-    return state, state
+def _goes_on(stories: Array) -> Array:
+    """[steps, rows, 1]: false where a story begins."""
+    return (stories == jnp.roll(stories, 1, axis=0)).at[0].set(False)[..., None]
 
 
-def _decoder_step(multiply: Multiply, shared: Any, state: DecoderState, inputs: Any) -> tuple[DecoderState, Array]:
-    (mask, biases), (gates, kept) = shared, inputs
+def _restarting_step(multiply: Multiply, biases: Any, state: DecoderState, inputs: Any) -> tuple[DecoderState, Array]:
+    goes_on, start, inputs = inputs
+    return _decoder_step(multiply, biases, jax.tree.map(functools.partial(jnp.where, goes_on), state, start), inputs)
+
+
+def _decoder_step(multiply: Multiply, biases: Any, state: DecoderState, inputs: Any) -> tuple[DecoderState, Array]:
+    mask, gates, kept = inputs
     first, *others = state.layers
     layers = [lstm(gates + multiply("recurrent 0", jnp.concatenate([state.attended, first.hidden], -1)), first.cell)]
     for number, (before, bias, factor) in enumerate(zip(others, biases, kept, strict=True), 1):
@@ -138,6 +140,6 @@ def _decoder_step(multiply: Multiply, shared: Any, state: DecoderState, inputs: 
     # s . (W m) as (s W) . m: an ending has fewer tokens than its context.
     top = layers[-1].hidden
     scores = multiply("scores", multiply("query", top))
-    context = multiply("context", jax.nn.softmax(jnp.where(mask.reshape(scores.shape), scores, MASKED)))
+    context = multiply("context", jax.nn.softmax(jnp.where(mask, scores, MASKED)))
     attended = jnp.tanh(multiply("combine", jnp.concatenate([top, context], axis=-1)))
     return DecoderState(layers, attended), attended

@@ -1,20 +1,23 @@
-"""Seq2Seq's batch. A long and a short context share a row, so that the encoder spends few steps on padding."""
+"""Seq2Seq's batch. Two stories share a row of the encoder and one of the decoder, so that few steps go on padding."""
 
 from typing import Any
 
 import numpy as np
 from flax import struct
+from scipy.optimize import linear_sum_assignment
 
 from ceg_jax.batching.batches import Division
-from ceg_jax.batching.packing import NOTHING, Array, Labels, Members, Placement
-from ceg_jax.batching.pairs import PairPacker, Pairs, Room, padded, targets_of
+from ceg_jax.batching.packing import NOTHING, Labels, Members, Placement, Tokens
+from ceg_jax.batching.pairs import PairPacker, Pairs, Room
+from ceg_jax.batching.ragged import Ragged
+
+MATCHED_AT_ONCE = 64  # packs: matching takes cubic time
 
 
 class Seq2SeqBatch(struct.PyTreeNode):
-    contexts: Array  # [packs, length]
-    stories: Array  # [packs, length]: whose each slot is, or NOTHING
-    endings: Array  # [packs, stories a pack, steps]
-    labels: Labels  # pooled over a micro-batch: a slot indexes its [steps, packs, stories a pack]
+    contexts: Tokens  # one row a pack
+    endings: Tokens
+    labels: Labels  # pooled over a micro-batch: a slot indexes its [steps, packs]
 
 
 class Seq2SeqPacker(PairPacker):
@@ -23,18 +26,33 @@ class Seq2SeqPacker(PairPacker):
     def __init__(self, examples: Pairs, division: Division) -> None:
         super().__init__(examples, division, sizes=examples.contexts.lengths())
 
+    def deal(self, stories: np.ndarray) -> np.ndarray:
+        """Chooses partners so that the rows' lengths vary least, in the encoder and the decoder together."""
+        tables, lengths = super().deal(stories), np.stack(self._lengths, axis=1)
+        groups = -(-self.division.packs // MATCHED_AT_ONCE) if self.division.stories_per_pack == 2 else 0
+        for pairs in (table[first::groups] for table in tables for first in range(groups)):
+            pairs[:, 1] = pairs[linear_sum_assignment(lengths[pairs[:, 0]] @ lengths[pairs[:, 1]].T)[1], 1]
+        return tables
+
     def needs(self, contexts: np.ndarray, endings: np.ndarray) -> tuple[Any, Any, Any]:
-        packs = self.division.packs_per_micro_batch
-        labels = endings.sum(axis=2).reshape(len(endings), -1, packs).sum(axis=2).max(axis=1)
-        return contexts.sum(axis=2).max(axis=1, initial=1), endings.max(axis=(1, 2)), -(-labels // packs)
+        packs, endings = self.division.packs_per_micro_batch, endings.sum(axis=2)
+        labels = endings.reshape(len(endings), -1, packs).sum(axis=2).max(axis=1)
+        return contexts.sum(axis=2).max(axis=1, initial=1), endings.max(axis=1), -(-labels // packs)
 
     def fill(self, table: np.ndarray, room: Room) -> Seq2SeqBatch:
         members, packs = Members.of_stories(table), self.division.packs_per_micro_batch
-        chosen = self.examples.contexts.take(members.indices)
-        contexts = Placement.in_one_row(members, chosen.lengths(), room.context).fill(chosen.values, len(table), 1)
-        endings = padded(self.examples.endings, table, room.ending)
-        by_step = targets_of(endings, self.examples.end).reshape(len(table) // packs, -1, room.ending).swapaxes(1, 2)
-        targets = by_step.reshape(len(by_step), -1)
+        contexts, endings = (part.take(members.indices) for part in (self.examples.contexts, self.examples.endings))
+
+        def in_rows(part: Ragged, values: np.ndarray, length: int) -> Tokens:
+            return Placement.in_one_row(members, part.lengths(), length).fill(values, len(table), 1)
+
+        following = np.roll(endings.values, -1)
+        following[endings.offsets[1:] - 1] = self.examples.end
+        placed = in_rows(endings, following, room.ending)
+        targets = np.where(placed.layout.stories == NOTHING, NOTHING, placed.ids)
+        targets = targets.reshape(-1, packs, room.ending).swapaxes(1, 2).reshape(-1, packs * room.ending)
         slots = np.argsort(targets == NOTHING, axis=1, kind="stable")[:, : packs * room.labels].astype(np.int32)
         labels = Labels(*(array.reshape(len(table), -1) for array in (slots, np.take_along_axis(targets, slots, 1))))
-        return Seq2SeqBatch(contexts.ids[:, 0], contexts.layout.stories[:, 0], endings, labels)
+        return Seq2SeqBatch(
+            in_rows(contexts, contexts.values, room.context), in_rows(endings, endings.values, room.ending), labels
+        )

@@ -7,12 +7,16 @@ from ceg_jax.batching.ragged import Ragged
 from ceg_jax.batching.words import WordTokenizer
 from ceg_jax.families.ceg.examples import Examples
 from ceg_jax.families.gpt2.family import Gpt2Family
+from ceg_jax.families.grf.family import GrfFamily
+from ceg_jax.families.grf.packer import GroundedPairs
+from ceg_jax.families.grf.subgraphs import Concepts, Subgraph, subgraphs
 from ceg_jax.families.seq2seq.family import Seq2SeqFamily
 from ceg_jax.families.simple import SimpleFamily
 from ceg_jax.nn.gpt2 import Gpt2Config
 from ceg_jax.pipeline.config import load_settings
 
-RECIPES = {name: load_settings(name, {}).joint for name in ("gpt2", "seq2seq")}
+RECIPES = {name: load_settings(name, {}).joint for name in ("gpt2", "seq2seq", "grf")}
+CONCEPTS, NEIGHBOURS, SOURCES, DISTINCT_SUBGRAPHS = 4000, 200, 16, 64
 
 GPT2_SIZES = {
     "tiny": Gpt2Config(512, 1024, 32, 1, 2),
@@ -30,6 +34,8 @@ def spec(name: str, size: str) -> SimpleFamily:
     """Its tokenizer is a stand-in of the right size."""
     if name == "gpt2":
         return Gpt2Family(Gpt2Family.Options(), _numbers(GPT2_SIZES[size].vocab_size), sizes=GPT2_SIZES[size])
+    if name == "grf":
+        return GrfFamily(GrfFamily.Options(), _numbers(GPT2_SIZES[size].vocab_size), sizes=GPT2_SIZES[size])
     return Seq2SeqFamily(SEQ2SEQ_SIZES[size], _numbers(SEQ2SEQ_SIZES[size].vocabulary))
 
 
@@ -37,7 +43,25 @@ def pairs(examples: Examples, spec: SimpleFamily) -> Pairs:
     """At the lengths of BART's tokens, which are GPT-2's too. An ending keeps one of its three special tokens."""
     contexts, endings = examples.contexts, examples.endings.take(np.arange(len(examples)), skip=2)
     contexts, endings = (Ragged(part.values % len(spec.tokenizer), part.offsets) for part in (contexts, endings))
-    return Pairs(contexts, endings, spec.tokenizer.end)
+    if not isinstance(spec, GrfFamily):
+        return Pairs(contexts, endings, spec.tokenizer.end)
+    found = _full_subgraphs(len(examples), min(len(spec.tokenizer), CONCEPTS))
+    return GroundedPairs(contexts, endings, spec.tokenizer.end, found, spec.tokenizer.pad)
+
+
+def _full_subgraphs(stories: int, concepts: int) -> Subgraph:
+    """Of a random graph so dense that every hop takes all the nodes that it may."""
+    random = np.random.default_rng(0)
+    heads = np.arange(concepts).repeat(NEIGHBOURS)
+    triples = np.stack(
+        [heads, random.integers(34, size=len(heads)), random.integers(concepts, size=len(heads))], axis=1
+    )
+    chosen = [
+        random.choice(concepts, SOURCES + 3, replace=False).tolist() for _ in range(min(stories, DISTINCT_SUBGRAPHS))
+    ]
+    graph = {"concepts": np.arange(concepts), "triples": triples}
+    found = subgraphs(graph, [Concepts(ids[:SOURCES], ids[SOURCES:]) for ids in chosen], hops=2)
+    return Subgraph(*(part.take(np.arange(stories) % len(chosen)) for part in found))
 
 
 def _numbers(size: int) -> WordTokenizer:

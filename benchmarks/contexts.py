@@ -1,6 +1,6 @@
 """Whether a model reads its contexts: `python -m benchmarks.contexts --model=DIR --data=PATH --split=dev`.
 
-It prints the endings' loss, and again with each ending set after another story's context.
+It prints the endings' loss, and again with each ending set after another story's context, or with the graph shuffled.
 """
 
 import argparse
@@ -12,6 +12,7 @@ from benchmarks.flags import run_command
 from ceg_jax import runtime, storage
 from ceg_jax.cli.data_flags import add_data_flags, select_stories
 from ceg_jax.families.saved import load_params, load_spec
+from ceg_jax.families.with_graph import GraphFamily
 from ceg_jax.pipeline.testing import mean_losses
 
 
@@ -28,8 +29,13 @@ def main() -> None:
         dataclasses.replace(story, ending=other.ending)
         for story, other in zip(order, order[1:] + order[:1], strict=True)
     ]
-    for name, chosen in (("own", stories), ("shuffled", shuffled)):
-        print(f"{name} contexts: {mean_losses(spec, params, chosen)['ending_loss']:.3f} nats a token")
+    trials = {"own contexts": (spec, stories), "shuffled contexts": (spec, shuffled)}
+    if isinstance(spec, GraphFamily):
+        triples = spec.graph["triples"].copy()
+        triples[:, 1:] = np.random.default_rng(0).permutation(triples[:, 1:])
+        trials["shuffled triples"] = dataclasses.replace(spec, graph=spec.graph | {"triples": triples}), stories
+    for name, (reader, chosen) in trials.items():
+        print(f"{name}: {mean_losses(reader, params, chosen)['ending_loss']:.3f} nats a token")
 
 
 if __name__ == "__main__":

@@ -96,7 +96,11 @@ def _ceg(job: Job, examples: Examples) -> tuple[Any, list[Any]]:
 
 def _baseline(job: Job, examples: Examples) -> tuple[Any, list[Any]]:
     spec = baselines.spec(job.task, job.size)
-    twin = Gpt2Twin(vars(baselines.GPT2_SIZES[job.size])) if job.task == "gpt2" else Seq2SeqTwin(**vars(spec.options))
+    twin: Any
+    if job.task == "gpt2":
+        twin = Gpt2Twin(vars(baselines.GPT2_SIZES[job.size]))
+    else:
+        twin = Seq2SeqTwin(spec.options.vocabulary, spec.options.word_width, spec.options.width, spec.options.layers)
     twin.tuned, pairs, batches = job.side == "tuned", baselines.pairs(examples, spec), []
     for stories in job.stories(len(pairs)):
         contexts, endings = ([part[story].tolist() for story in stories] for part in (pairs.contexts, pairs.endings))

@@ -27,7 +27,7 @@ TASKS = {
     "samples": {"task": "decode", "samples": 16},
     **{name: {"task": name} for name in baselines.RECIPES},
 }
-OURS_ALONE = ("beams", "samples")
+OURS_ALONE = {"beams": "decode", "samples": "decode", "grf": "gpt2"}  # and the task that each is set against
 CPU_BATCH_SIZES = [4]
 ACCELERATOR_BATCH_SIZES = [16, 64, 128]
 
@@ -80,7 +80,7 @@ def describe(results: dict[Key, list[Result]], format: str) -> str:
     rows = []
     for key in (key for key in results if best[key[:2]] == key):
         (task, side, size), found, times = key, results[key], seconds(key)
-        ours = best.get(("decode" if task in OURS_ALONE else task, "ours"))
+        ours = best.get((OURS_ALONE.get(task, task), "ours"))
         rows.append(
             [
                 *(task, side, found[0].dtype, str(size)),

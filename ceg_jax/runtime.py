@@ -27,8 +27,11 @@ GPU_OPTIONS = {
 def configure() -> None:
     """Keeps compiled programs between runs. Call it before JAX's first computation."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ceg-jax" / "compiled"
-        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ceg-jax"
 
 
 def compiler_options(platform: str) -> dict[str, Any]:

@@ -39,6 +39,7 @@ class ModelSettings:
 class DataSettings:
     stories: str
     knowledge: str
+    graph: str
     max_train_stories: Count
     max_dev_stories: Count
     max_test_stories: Count

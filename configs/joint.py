@@ -25,6 +25,7 @@ def get_config() -> ConfigDict:
             "data": {
                 "stories": "sample",
                 "knowledge": "",
+                "graph": "",
                 "max_train_stories": 0,
                 "max_dev_stories": 0,
                 "max_test_stories": 0,

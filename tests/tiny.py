@@ -41,6 +41,21 @@ STORIES = (
         ("a medal", "fast", "shoes", "rest", "sore", "a plaster", "to finish", "brave", "grit"),
     ),
 )
+EDGES = (
+    "bread MadeOf flour",
+    "bread RelatedTo toast",
+    "toast CausesDesire air",
+    "bread LocatedNear window",
+    "air AtLocation window",
+    "park HasA light",
+    "park LocatedNear house",
+    "house HasA window",
+    "friend AtLocation house",
+    "coin UsedFor gum",
+    "coin Causes luck",
+    "race HasA crowd",
+    "race MotivatedByGoal medal",
+)
 BART = BartConfig(512, 32, 1, 1, 2, 4, 48, 64, 64)  # encoder and decoder differ, so that mixing them up shows
 
 
@@ -142,6 +157,7 @@ class World:
             for n, event in enumerate(s.events)
         ]
         write_lines(root / "knowledge.jsonl", statements)
+        (root / "graph.txt").write_text("\n".join(EDGES))
         return cls(root)
 
     def settings(self, changes=None):

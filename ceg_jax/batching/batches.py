@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -82,6 +82,10 @@ class Packer(ABC):
     @abstractmethod
     def part(self, stories: np.ndarray, packs: slice = slice(None)) -> Part: ...
 
+    def at_step(self, seed: int, step: int) -> Self:
+        """For a family that draws something afresh at each step of training, alike on any devices."""
+        return self
+
     def batch(self, stories: np.ndarray, shapes: tuple[Shape, ...] = ()) -> Any:
         """Packs `stories` into the first of `shapes` that holds them, or else into a shape of their own."""
         part = self.part(stories)
@@ -116,10 +120,10 @@ class Batches:
         return stories[stories != NOTHING]
 
     def __getitem__(self, step: int) -> Any:
-        return self.packer.batch(self.stories(step), self.shapes)
+        return self.packer.at_step(self._seed, step).batch(self.stories(step), self.shapes)
 
     def part(self, step: int, packs: slice = slice(None)) -> Part:
-        return self.packer.part(self.stories(step), packs)
+        return self.packer.at_step(self._seed, step).part(self.stories(step), packs)
 
     def common_shape(self, step: int, chosen: Sequence[Shape]) -> Shape:
         """One shape for all of a step's parts, given the one that each chose."""

@@ -10,7 +10,7 @@ import numpy as np
 from flax import struct
 
 from ceg_jax.batching.batches import STEPS_PER_SHAPE, Division, Packer
-from ceg_jax.batching.packing import NOTHING, round_up
+from ceg_jax.batching.packing import NOTHING, Labels, round_up
 from ceg_jax.batching.ragged import Ragged
 from ceg_jax.batching.tokens import Tokenizer
 from ceg_jax.data.records import Story
@@ -25,10 +25,18 @@ class Pairs:
     end: int  # the label of an ending's last token
 
     @classmethod
-    def of(cls, stories: Sequence[Story], tokenizer: Tokenizer, lead: str = "", closing: Sequence[int] = ()) -> "Pairs":
-        """`lead` goes before each sentence, and `closing` after each of the context's."""
+    def of(
+        cls,
+        stories: Sequence[Story],
+        tokenizer: Tokenizer,
+        lead: str = "",
+        opening: Sequence[int] = (),
+        closing: Sequence[int] = (),
+    ) -> "Pairs":
+        """`lead` goes before each sentence, and `opening` and `closing` around each of the context's."""
         sentences = tokenizer.encode_flat(lead + sentence for story in stories for sentence in story.context)
-        closed = Ragged.zipped(sentences, Ragged.repeated(closing, np.ones(len(sentences), bool)))
+        before, after = (Ragged.repeated(tokens, np.ones(len(sentences), bool)) for tokens in (opening, closing))
+        closed = Ragged.zipped(before, sentences, after)
         endings = tokenizer.encode_flat(lead + story.ending if story.ending else "" for story in stories)
         return cls(
             contexts=closed.joined(np.array([len(story.context) for story in stories])),
@@ -45,7 +53,7 @@ def padded(sequences: Ragged, table: np.ndarray, length: int) -> np.ndarray:
     chosen = sequences.take(table[table != NOTHING])
     lengths = np.zeros(table.shape, np.int64)
     lengths[table != NOTHING] = chosen.lengths()
-    array = np.full((*table.shape, length), NOTHING, np.int32)
+    array = np.full((*table.shape, length, *chosen.values.shape[1:]), NOTHING, np.int32)
     array[np.arange(length) < lengths[..., None]] = chosen.values
     return array
 
@@ -55,6 +63,18 @@ def targets_of(endings: np.ndarray, end: int) -> np.ndarray:
     following = np.full_like(endings, NOTHING)
     following[..., :-1] = endings[..., 1:]
     return np.where((endings != NOTHING) & (following == NOTHING), np.int32(end), following)
+
+
+def pooled_labels(targets: np.ndarray, packs: int, size: int) -> Labels:
+    """From targets of [all packs, steps]. A micro-batch of `packs` shares its labels: a slot indexes [steps, packs]."""
+    pooled = targets.reshape(len(targets) // packs, packs, -1).swapaxes(1, 2).reshape(len(targets) // packs, -1)
+    slots = np.argsort(pooled == NOTHING, axis=1, kind="stable")[:, : packs * size].astype(np.int32)
+    return Labels(*(array.reshape(len(targets), -1) for array in (slots, np.take_along_axis(pooled, slots, 1))))
+
+
+def pooled_room(labels: np.ndarray, packs: int) -> np.ndarray:
+    """The `size` that each step needs, from counts of [steps, all packs, stories a pack]."""
+    return -(-labels.sum(axis=2).reshape(len(labels), -1, packs).sum(axis=2).max(axis=1) // packs)
 
 
 class Room(NamedTuple):
@@ -81,10 +101,14 @@ class PairPacker(Packer):
         """Packs are evened out by `sizes`: all of a story's tokens, unless given."""
         whole = examples.contexts.lengths() + examples.endings.lengths()
         super().__init__(examples, division, whole if sizes is None else sizes)
-        self._lengths = [np.append(part.lengths(), 0) for part in (examples.contexts, examples.endings)]
+        self._lengths = [np.append(lengths, 0) for lengths in self.measures()]
+
+    def measures(self) -> Sequence[np.ndarray]:
+        """The lengths that `needs` takes, for each example."""
+        return self.examples.contexts.lengths(), self.examples.endings.lengths()
 
     @abstractmethod
-    def needs(self, contexts: np.ndarray, endings: np.ndarray) -> tuple[Any, Any, Any]:
+    def needs(self, *lengths: Any, **_: Any) -> tuple[Any, Any, Any]:
         """Each step's Room, axis by axis, from lengths of [steps, packs, stories a pack]."""
 
     @abstractmethod

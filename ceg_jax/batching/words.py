@@ -20,12 +20,19 @@ class WordTokenizer(Tokenizer):
     # Brackets are split off users' text, so it never holds these.
     PAD, UNKNOWN, START, END = SPECIAL_TOKENS = ("<pad>", "<unk>", "<s>", "</s>")
 
+    @staticmethod
+    def words(text: str) -> list[str]:
+        return re.findall(_WORD, text)
+
     @classmethod
     def of(cls, texts: Iterable[str], size: int) -> Self:
         """The special tokens and the commonest words, `size` in all at most."""
-        counts = collections.Counter(word for text in texts for word in re.findall(_WORD, text))
-        words = [*cls.SPECIAL_TOKENS, *(word for word, _ in counts.most_common(size - len(cls.SPECIAL_TOKENS)))]
-        ids = {word: id for id, word in enumerate(words)}
+        counts = collections.Counter(word for text in texts for word in cls.words(text))
+        return cls.of_words(word for word, _ in counts.most_common(size - len(cls.SPECIAL_TOKENS)))
+
+    @classmethod
+    def of_words(cls, words: Iterable[str]) -> Self:
+        ids = {word: id for id, word in enumerate([*cls.SPECIAL_TOKENS, *words])}
         return cls(tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, cls.UNKNOWN)))
 
     @classmethod
@@ -35,12 +42,16 @@ class WordTokenizer(Tokenizer):
         except (OSError, ValueError) as error:
             raise UserError(f"{folder / 'tokenizer.json'} is missing or damaged: {error}") from error
 
+    def id_of_word(self, word: str) -> int:
+        """-1 if it is not one of the vocabulary's words."""
+        return -1 if word in self.SPECIAL_TOKENS else self.id_of(word)
+
     @property
     def never_written(self) -> tuple[int, ...]:
         return *super().never_written, self.id_of(self.UNKNOWN)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        words = [re.findall(_WORD, text) for text in texts]
+        words = list(map(self.words, texts))
         return [encoding.ids for encoding in self._backend.encode_batch_fast(words, is_pretokenized=True)]
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:

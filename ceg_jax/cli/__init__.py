@@ -24,6 +24,7 @@ COMMANDS = {
     "plan": "estimate a run's memory, disk and time, here or on GPUs that are not at hand",
     "check": "check this machine's devices against its CPU, and measure them",
     "sweep": "run ablations over several seeds",
+    "reproduce": "train every system of the paper's tables, and write the tables",
     "compare": "put systems in one table, with significance",
     "report": "write an HTML page of scores, curves and stories",
     "score-events": "score a model's events on GLUCOSE's test key",

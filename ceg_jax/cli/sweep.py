@@ -2,12 +2,10 @@
 
 import argparse
 import logging
-import signal
-import subprocess
-import sys
 from collections import defaultdict
 
-from ceg_jax.cli.data_flags import whole_number
+from ceg_jax.cli.data_flags import names, whole_number
+from ceg_jax.cli.launching import launch_all
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.tables import FORMATS, render_table
 
@@ -16,7 +14,7 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", default="ablation", help="a config that has VARIANTS (%(default)s)")
-    parser.add_argument("--variants", type=_names, metavar="A,B", help="default: all of the config's")
+    parser.add_argument("--variants", type=names, metavar="A,B", help="default: all of the config's")
     parser.add_argument("--seeds", type=_seeds, metavar="1,2,3", help="default: the config's seed")
     parser.add_argument("--workdir", default="runs/sweep", help="the folder of all the runs (%(default)s)")
     parser.add_argument("--dry_run", action="store_true", help="print each run's command, and run none")
@@ -45,45 +43,17 @@ def run(args: argparse.Namespace) -> int:
         print("\n".join(launch.command for launch in launches))
         return 0
 
+    if (status := launch_all(launches)) is not None:
+        return status
     results = defaultdict(list)
-    for number, launch in enumerate(launches, 1):
-        log.info("Run %d of %d: %s", number, len(launches), launch.command)
-        status, interrupted = _call(launch.arguments)
-        folder = RunFolder(launch.workdir)
-        if status or interrupted or not (folder.is_finished if launch.variant else folder.is_labelled):
-            log.info("The sweep stopped at %s. Run the same command again to continue.", folder.root)
-            return status if status >= 0 else 128 - status
+    for launch in launches:
         if launch.variant:
-            results[launch.variant].append(read_json(folder.test / METRICS))
+            results[launch.variant].append(read_json(RunFolder(launch.workdir).test / METRICS))
     print(render_table(["Variant", "Seeds", *map(score_title, SCORE_KEYS)], summarise(results), args.format))
     if any(run["settings"].get("sample") for runs in results.values() for run in runs):
         log.warning(SAMPLE_NOTICE)
     return 0
 
 
-def _call(arguments: list[str]) -> tuple[int, bool]:
-    """Each run has a process of its own, and so a fresh device. Returns its status, and whether a signal came."""
-    signals = []
-    with subprocess.Popen([sys.executable, "-m", "ceg_jax", *arguments], stdout=subprocess.DEVNULL) as child:
-
-        def stop(number: int, _: object) -> None:
-            signals.append(number)
-            if number == signal.SIGTERM:  # the terminal sends Ctrl-C to the run as well
-                child.terminate()
-
-        previous = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
-        status = child.wait()
-    for number, handler in previous.items():
-        signal.signal(number, handler)
-    return status, bool(signals)
-
-
-def _names(text: str) -> list[str]:
-    names = list(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
-    if not names:
-        raise argparse.ArgumentTypeError("it is empty")
-    return names
-
-
 def _seeds(text: str) -> list[int]:
-    return list(dict.fromkeys(map(whole_number, _names(text))))
+    return list(dict.fromkeys(map(whole_number, names(text))))

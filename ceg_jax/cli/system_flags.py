@@ -18,7 +18,7 @@ def add_system_flags(parser: argparse.ArgumentParser) -> None:
         "systems",
         nargs="+",
         metavar="[NAME=]PATH",
-        help="a run, an output of `ceg evaluate`, or a file of one ending a line (which needs --data)",
+        help="a run, a folder of seeds, an output of `ceg evaluate`, or one ending a line (which needs --data)",
     )
     add_data_flags(parser, required=False)
 

@@ -17,20 +17,25 @@ _MARKS = {
     "a curly quote that the stories lack": r"[\u2018\u2019\u201c\u201d]",
     "a spreadsheet's error": SPREADSHEET_ERROR,
 }
+_NO_CAPITALS = "no capital letters"
 # An ending may be like this by chance, so these count only where most are, and their gold endings are not.
 _HABITS: dict[str, Callable[[str], object]] = {
     "a leading number or label": re.compile(r"[(\[]?-?\d+(?:\.\d+)?[)\].,:;]?(?: |\"?[A-Z])|\w+(?: \d+)?: ").match,
     "quotes or brackets around them": re.compile(r"b?[\"'\[].*[\"'\]],?").fullmatch,
-    "no capital letters": str.islower,
+    _NO_CAPITALS: str.islower,
     "only capital letters": str.isupper,
     "no full stop at the end": lambda text: not ends_with_stop(text),
 }
+
+
+LOWERCASE_ADVICE = "Read the lowercased scores: the cased ones count each missing capital as a wrong word."
 
 
 def leftovers(system: str, predictions: Sequence[Prediction]) -> list[str]:
     return [
         f"{system}: {len(rows):,} of {len(predictions):,} endings {what}, such as number {rows[0] + 1}: "
         f"{predictions[rows[0]].ending[:80]!r}. They are scored as written."
+        + (f" {LOWERCASE_ADVICE}" if _NO_CAPITALS in what else "")
         for what, rows in _findings(predictions)
         if rows
     ]

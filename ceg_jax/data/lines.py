@@ -1,7 +1,8 @@
 """The lines of a user's text file. Every reader of text starts here, so all refuse the same things in the same way."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import IO
 
 from ceg_jax.data import limits
 from ceg_jax.errors import UserError
@@ -13,8 +14,12 @@ _LINE_BREAK = re.compile(r"[\r\n]")
 def read_lines(path: Place) -> Iterator[str]:
     """Yields each line with its line end, never holding more than one."""
     require_file(path)
+    yield from lines_of(path, lambda: path.open(encoding="utf-8-sig", newline=""))
+
+
+def lines_of(path: Place, opened: Callable[[], IO[str]]) -> Iterator[str]:
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
+        with opened() as file:
             for number, line in enumerate(iter(lambda: file.readline(limits.MAX_LINE_CHARACTERS + 1), ""), start=1):
                 if "\0" in line:  # UTF-16 and binary files can be valid UTF-8
                     raise _not_utf8(path)
@@ -38,7 +43,7 @@ def filled_lines(path: Place) -> Iterator[tuple[str, str]]:
             yield text, f"{path}, row {number}"
 
 
-def require_file(path: Place) -> None:
+def require_file(path: Place, limit: int = 0) -> None:
     try:
         size = path.stat().st_size
     except FileNotFoundError as error:
@@ -50,8 +55,8 @@ def require_file(path: Place) -> None:
     if not path.is_file():
         # Readers look at the first lines to tell the format, and a pipe would lose those.
         raise UserError(f"{path} is a pipe or a device. Save its content to a file first.")
-    if size > limits.MAX_FILE_BYTES:
-        raise UserError(f"{path} has {size:,} bytes, and the limit is {limits.MAX_FILE_BYTES:,}.")
+    if size > (limit := limit or limits.MAX_FILE_BYTES):
+        raise UserError(f"{path} has {size:,} bytes, and the limit is {limit:,}.")
 
 
 def tidy(text: str) -> str:

@@ -14,6 +14,7 @@ ORDERS = (1, 2, 3, 4)
 BLEU_KEYS = tuple(f"bleu_{n}" for n in ORDERS)
 DISTINCT_KEYS = tuple(f"distinct_{n}" for n in ORDERS)
 SCORE_KEYS = BLEU_KEYS + DISTINCT_KEYS
+LOWERCASE = "lowercase_"  # starts the key of a score that lowercases endings and targets first
 
 Tokens = tuple[str, ...]
 

@@ -21,7 +21,10 @@ def render_report(locations: Sequence[Location], systems: Sequence[System], comp
     """`locations` may hold unfinished runs, which have curves but are not among `systems`."""
     names = dict.fromkeys([*(location.name for location in locations), *(system.name for system in systems)])
     colours = dict(zip(names, cycle(_COLOURS)))
-    charts = read_charts({location.name: location.path for location in locations if location.is_run})
+    charts = read_charts({first.name: first.path for first, *_ in (place.runs for place in locations) if first.is_run})
+    seeds = [
+        f"The curves and endings of {system.name} are its first seed's." for system in systems if system.other_seeds
+    ]
     unfinished = [f"{place.name} has not finished, so it has no scores." for place in locations if place.is_unfinished]
     left_over = [warning for system in systems for warning in leftovers(system.name, system.predictions)]
 
@@ -38,7 +41,8 @@ def render_report(locations: Sequence[Location], systems: Sequence[System], comp
         comparison=comparison,
         scores=comparison and score_table(comparison),
         differences=comparison and difference_table(comparison),
-        notes=notes(comparison) if comparison else [],
+        lowercased=comparison and (score_table(comparison, True), difference_table(comparison, True)),
+        notes=notes(comparison) + seeds if comparison else [],
         warnings=unfinished + left_over + (warnings(comparison) if comparison else []),
         charts=[(chart.title, base64.b64encode(draw(chart, colours)).decode()) for chart in charts],
         charted=[name for name in names if any(name in chart.curves for chart in charts)],

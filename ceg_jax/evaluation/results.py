@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ceg_jax.data.records import Story
-from ceg_jax.evaluation.metrics import SCORE_KEYS, score_endings, score_title
+from ceg_jax.evaluation.metrics import LOWERCASE, SCORE_KEYS, score_endings, score_title
 from ceg_jax.evaluation.tables import render_table
 
 METRICS = "metrics.json"
@@ -18,11 +18,16 @@ SAMPLE_NOTICE = (
 
 
 def scores_of(endings: Iterable[str], stories: Sequence[Story]) -> dict[str, Any]:
-    return {"stories": len(stories)} | score_endings(endings, (story.ending or "" for story in stories))
+    texts = list(endings), [story.ending or "" for story in stories]
+    lowercased = score_endings(*(map(str.lower, side) for side in texts))
+    return {"stories": len(stories)} | score_endings(*texts) | {LOWERCASE + key: lowercased[key] for key in SCORE_KEYS}
 
 
 def describe(metrics: dict[str, Any]) -> str:
     rows = [["stories", str(metrics["stories"])], *([score_title(key), f"{metrics[key]:.4f}"] for key in SCORE_KEYS)]
+    for key in SCORE_KEYS:
+        if LOWERCASE + key in metrics:  # a run of an earlier release has none
+            rows.append([f"{score_title(key)}, lowercased", f"{metrics[LOWERCASE + key]:.4f}"])
     for key in ("event_loss", "ending_loss"):
         if metrics.get(key) is not None:
             rows.append([f"{key.replace('_', ' ')} (for parity only)", f"{metrics[key]:.6f}"])

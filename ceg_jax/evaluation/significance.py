@@ -1,5 +1,6 @@
 """The paired bootstrap for BLEU (Koehn, 2004). DISTINCT has none: a resample repeats endings, which lowers it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,10 +27,17 @@ class BleuTest:
     p: float  # two-sided
 
 
-def paired_bootstrap(statistics: np.ndarray, baseline: int, seed: int) -> list[list[BleuTest]]:
-    """Tests BLEU-1 to BLEU-4 of each system against the baseline's, given `bleu_statistics` [systems, stories, 9]."""
-    scores = bleu(statistics.sum(axis=1))  # [systems, orders]
-    resampled = _resampled_bleu(statistics, seed)  # [systems, resamples, orders]
+def paired_bootstrap(statistics: Sequence[np.ndarray], baseline: int, seed: int) -> list[list[BleuTest]]:
+    """Tests BLEU-1 to BLEU-4 of each system against the baseline's, given its `bleu_statistics`: [runs, stories, 9].
+
+    A system's score is its runs' mean, and a resample draws its runs as well as the stories (Sellam et al., 2022).
+    """
+    scores = np.stack([bleu(runs.sum(axis=1)).mean(axis=0) for runs in statistics])  # [systems, orders]
+    of_runs = np.split(_resampled_bleu(np.concatenate(statistics), seed), np.cumsum(list(map(len, statistics)))[:-1])
+    generator = np.random.default_rng([seed, 1])
+    resampled = [  # each [resamples, orders]
+        runs[generator.integers(len(runs), size=runs.shape[:2]), np.arange(RESAMPLES)].mean(axis=0) for runs in of_runs
+    ]
     return [
         list(map(_test, score, draws.T, score - scores[baseline], (draws - resampled[baseline]).T))
         for score, draws in zip(scores, resampled, strict=True)

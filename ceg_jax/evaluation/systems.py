@@ -1,8 +1,9 @@
 """The systems that a user names: runs, outputs of `ceg evaluate` and files of endings, all for the same stories."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ceg_jax import storage
@@ -20,6 +21,7 @@ COPY_NAME = "copy of last sentence"
 class Location:
     name: str
     path: Place
+    seeds: Sequence[Place] = ()  # where only some of its folder's count
 
     @property
     def is_run(self) -> bool:
@@ -29,12 +31,23 @@ class Location:
     def is_unfinished(self) -> bool:
         return self.is_run and not (self.path / "test" / "metrics.json").is_file()
 
+    @property
+    def runs(self) -> list["Location"]:
+        """The seeds, if it is the folder of a sweep's variant, or else itself."""
+        if self.seeds:
+            return [Location(self.name, path) for path in self.seeds]
+        is_group = self.path.is_dir() and not self.is_run and not (self.path / "predictions.jsonl").exists()
+        names = [name for name in storage.names(self.path) if re.fullmatch(r"seed-\d+", name)] if is_group else []
+        names.sort(key=lambda name: int(name.removeprefix("seed-")))
+        return [Location(self.name, self.path / name) for name in names] or [self]
+
 
 @dataclass(frozen=True, slots=True)
 class System:
     name: str
     predictions: Sequence[Prediction]
     is_sample: bool = False  # its stories are the bundled sample's
+    other_seeds: Sequence[Sequence[Prediction]] = ()  # `predictions` is the first seed's
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +68,9 @@ def locate(arguments: Sequence[str]) -> list[Location]:
     unnamed = {_telling_parts(path) for name, path in given if not name}
     taken, locations = set(chosen), []
     for name, path in given:
-        if Location(name, path).is_run:
-            storage.read_versioned_json(path / "config.json", FORMAT_VERSION)
+        for run in Location(name, path).runs:
+            if run.is_run:
+                storage.read_versioned_json(run.path / "config.json", FORMAT_VERSION)
         if not name:
             name = stem = _shortest_name(_telling_parts(path), unnamed)
             number = 1
@@ -70,14 +84,15 @@ def locate(arguments: Sequence[str]) -> list[Location]:
 
 def read_systems(locations: Sequence[Location], data: Data | None, limit: int = 0) -> list[System]:
     """Reads the first `limit` endings of each system, refusing systems whose stories differ."""
-    systems = [_read_system(location, data, limit) for location in locations]
+    runs = [[(run, _read_system(run, data, limit)) for run in location.runs] for location in locations]
     told = [
-        (str(location.path), [Story(line.story, line.target) for line in system.predictions])
-        for location, system in zip(locations, systems, strict=True)
+        (str(run.path), [Story(line.story, line.target) for line in system.predictions])
+        for seeds in runs
+        for run, system in seeds
     ]
     for other in told[1:]:
         _require_same_stories(*told[0], *other)
-    return systems
+    return [replace(first, other_seeds=[system.predictions for _, system in others]) for (_, first), *others in runs]
 
 
 def copy_baseline(like: System) -> System:

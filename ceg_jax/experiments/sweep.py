@@ -31,8 +31,15 @@ class Launch:
     @property
     def arguments(self) -> list[str]:
         stop = [] if self.variant else ["--stop_after=labels"]
-        settings = [f"--config.{key}={value}" for key, value in self.overrides.items()]
-        return ["train", f"--config={self.config}", f"--workdir={self.workdir}", *stop, *settings]
+        return ["train", f"--config={self.config}", f"--workdir={self.workdir}", *stop, *self.settings]
+
+    @property
+    def settings(self) -> list[str]:
+        return [f"--config.{key}={value}" for key, value in self.overrides.items()]
+
+    @property
+    def is_done(self) -> bool:
+        return RunFolder(self.workdir).is_finished if self.variant else RunFolder(self.workdir).is_labelled
 
     @property
     def command(self) -> str:

@@ -5,9 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import flax.linen as nn
+import optax
 from jax import Array
 from jax.sharding import Mesh
 
@@ -26,6 +28,7 @@ from ceg_jax.nn.tensors import Params
 from ceg_jax.run_folder import RunFolder
 from ceg_jax.settings import Settings, StageSettings, option_keys
 from ceg_jax.storage import Place
+from ceg_jax.training.state import adam
 
 
 class Family(ABC):
@@ -53,6 +56,10 @@ class Family(ABC):
     @abstractmethod
     def describe(self) -> dict[str, Any]:
         """For model.json."""
+
+    def save_files(self, folder: Path) -> None:
+        """What `restore` needs beside model.json."""
+        self.tokenizer.save(folder)
 
     @classmethod
     @abstractmethod
@@ -97,6 +104,10 @@ class Family(ABC):
     def weights(self, step: Any) -> dict[str, Any]:
         """Of the terms that do not weigh 1. Steps count from 1."""
         return {}
+
+    def optimiser(self, rate: optax.Schedule, steps_per_epoch: int) -> optax.GradientTransformation:
+        """Its update is also given `terms`, the step's means. A `rate_scale` in its state shows in the logged rate."""
+        return adam(rate)
 
     @abstractmethod
     def flops(self, batch: Any) -> float:

@@ -1,5 +1,6 @@
 """Handing any family's model and its examples to the training loop."""
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -45,7 +46,8 @@ class Setup:
         batches = Batches(
             packer, batch_size=stage.batch_size, epochs=stage.epochs, seed=seed, max_steps=stage.max_steps
         )
-        recipe = Recipe(stage.learning_rate, batches.steps, stage.warmup_ratio, stage.clip_norm, stage.schedule)
+        rule = functools.partial(spec.optimiser, steps_per_epoch=batches.steps_per_epoch)
+        recipe = Recipe(stage.learning_rate, batches.steps, stage.warmup_ratio, stage.clip_norm, stage.schedule, rule)
         return cls(spec, stage, mesh, batches, recipe, seed)
 
     def loss(self, params: Params, batch: Any, key: Array) -> Losses:

@@ -24,7 +24,7 @@ def save_model(folder: Place, spec: Family, params: Params) -> None:
     _require_finite(params, f"{folder} was not written")
     with storage.new_folder(folder) as draft:
         write_weights(draft / WEIGHTS, params)
-        spec.tokenizer.save(draft)
+        spec.save_files(draft)
         storage.write_json(draft / DESCRIPTION, description)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -14,8 +14,9 @@ from jax import Array
 
 from ceg_jax import storage
 from ceg_jax.batching.batches import Division
-from ceg_jax.batching.packing import NOTHING
-from ceg_jax.batching.pairs import PaddedPacker, PairPacker, Pairs
+from ceg_jax.batching.packing import NOTHING, round_up
+from ceg_jax.batching.pairs import PaddedPacker, PairPacker, Pairs, padded
+from ceg_jax.batching.ragged import Ragged
 from ceg_jax.batching.tokens import Tokenizer
 from ceg_jax.batching.words import WordTokenizer
 from ceg_jax.data.records import Story
@@ -26,7 +27,7 @@ from ceg_jax.errors import UserError
 from ceg_jax.families.base import Family, Inputs, Plan
 from ceg_jax.families.registry import name_of
 from ceg_jax.families.saved import load_spec
-from ceg_jax.families.simple_writer import SimpleWriter, score_endings
+from ceg_jax.families.simple_writer import ROUNDING, SimpleWriter, score_endings
 from ceg_jax.nn.compute import Compute
 from ceg_jax.nn.loss import Term
 from ceg_jax.nn.tensors import Params
@@ -43,7 +44,9 @@ class SimpleFamily(Family):
         pass
 
     PACKER: ClassVar[type[PairPacker]] = PaddedPacker
+    WORDS: ClassVar[type[WordTokenizer]] = WordTokenizer
     VOCABULARY: ClassVar[int] = 10_000
+    DECODING_SHARE: ClassVar[float] = 1 / 3  # of training's FLOP, for the same tokens
 
     options: Any
     tokenizer: Tokenizer
@@ -62,16 +65,23 @@ class SimpleFamily(Family):
         """The logits of what follows `tokens`, [rows, vocabulary], and the new state."""
         raise UserError(f"{type(self).__name__} needs the methods start and step.")
 
-    def continuation(self, params: Params, contexts: Array, beams: int, steps: int) -> tuple[StepFunction, Any]:
+    def reading(self, stories: Sequence[Story], contexts: Ragged, table: np.ndarray) -> Any:
+        """What `continuation` reads of the stories that `table` lays out: arrays that start with its axes."""
+        return padded(contexts, table, round_up(int(contexts.lengths().max(initial=1)), ROUNDING))
+
+    def continuation(self, params: Params, reading: Any, beams: int, steps: int) -> tuple[StepFunction, Any]:
         """The search's step function, and its cache with a row for each context."""
-        cache = jax.tree.map(lambda array: array[:, None].repeat(beams, axis=1), self.start(params, contexts))
-        return recurrent(functools.partial(self.step, params)), cache
+        return recurrent_continuation(functools.partial(self.step, params), self.start(params, reading), beams)
+
+    def for_writing(self, cache: Any, seeds: Array) -> Any:
+        """Readies a cache of [1, items] to write endings, not to score them. Each item has two random uint32."""
+        return cache
 
     @classmethod
     def create(cls, options: Any, stories: Sequence[Story]) -> Self:
         """A new model's spec, given its training stories."""
         texts = (text for story in stories for text in (*story.context, story.ending or ""))
-        return cls(options, WordTokenizer.of(texts, getattr(options, "vocabulary", cls.VOCABULARY)))
+        return cls(options, cls.WORDS.of(texts, getattr(options, "vocabulary", cls.VOCABULARY)))
 
     def pairs(self, stories: Sequence[Story]) -> Pairs:
         return Pairs.of(stories, self.tokenizer)
@@ -91,8 +101,13 @@ class SimpleFamily(Family):
             spec, dropout=settings.model.dropout, compute=settings.model.compute, provenance=inputs.provenance
         )
         spec.check(inputs.all_stories)
+        spec = spec.informed(inputs)
         spec._try_out(inputs.stories["train"][0])
         return Plan(settings, inputs.source, inputs.stories, spec)
+
+    def informed(self, inputs: Inputs) -> Self:
+        """With what it takes from a run's other files."""
+        return self
 
     def _try_out(self, story: Story) -> None:
         """Traces each method once, so that a mistake in it does not wait for the first dev pass, or for the save."""
@@ -104,7 +119,8 @@ class SimpleFamily(Family):
         if not isinstance(terms, dict) or not all(isinstance(term, Term) for term in terms.values()):
             raise UserError(f'{name}.loss must return a dict of terms, such as {{"ending": token_loss(...)}}.')
         tokens = jnp.zeros((1, 1, 1), jnp.int32)
-        jax.eval_shape(functools.partial(score_endings, spec=self), shapes, tokens, tokens, tokens)
+        reading = self.reading([story], self.pairs([story]).contexts, np.zeros((1, 1), np.int64))
+        jax.eval_shape(functools.partial(score_endings, spec=self), shapes, reading, tokens, tokens)
 
     @classmethod
     def _continuing(cls, settings: Settings) -> Self:
@@ -124,7 +140,7 @@ class SimpleFamily(Family):
     @classmethod
     def restore(cls, stored: dict[str, Any], folder: Place) -> Self:
         options = cls.Options(**stored["options"])
-        return cls(options, WordTokenizer.load(folder), stored["dropout"], provenance=stored["provenance"])
+        return cls(options, cls.WORDS.load(folder), stored["dropout"], provenance=stored["provenance"])
 
     def with_compute(self, compute: Compute) -> Self:
         return replace(self, compute=compute)
@@ -168,3 +184,7 @@ class SimpleFamily(Family):
 
     def writer(self, devices: Devices, options: DecodeOptions, batch_size: int) -> SimpleWriter:
         return SimpleWriter(self, devices, options, batch_size)
+
+
+def recurrent_continuation(step: Callable[..., Any], state: Any, beams: int) -> tuple[StepFunction, Any]:
+    return recurrent(step), jax.tree.map(lambda array: array[:, None].repeat(beams, axis=1), state)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from ceg_jax.batching.packing import NOTHING, round_up
-from ceg_jax.batching.pairs import Pairs, padded, targets_of
+from ceg_jax.batching.pairs import padded, targets_of
 from ceg_jax.batching.ragged import Ragged
 from ceg_jax.batching.typical import ENDING_LENGTH, filler, typical_lengths
 from ceg_jax.data.records import Story
@@ -33,10 +33,12 @@ class SimpleWriter:
         self._batch_size = round_up(batch_size, devices.mesh.size)
 
     def write(self, stories: Sequence[Story], ways: Sequence[DecodeOptions]) -> list[list[Draft]]:
-        contexts, decode = self._contexts(stories), self._spec.tokenizer.decode
-        return [[Draft(decode(endings), []) for endings in self.write_tokens(contexts, way)] for way in ways]
+        read, decode = self._read(stories), self._spec.tokenizer.decode
+        return [[Draft(decode(endings), []) for endings in self._write_tokens(*read, way)] for way in ways]
 
-    def write_tokens(self, contexts: Ragged, options: DecodeOptions, lengths: Any = None) -> list[TokenLists]:
+    def _write_tokens(
+        self, contexts: Ragged, reading: Any, options: DecodeOptions, lengths: Any = None
+    ) -> list[TokenLists]:
         """Each story's ending, or its samples. `lengths` caps each story's on its own."""
         tokenizer, copies = self._spec.tokenizer, max(options.samples, 1)
         steps = min(options.max_new_tokens, self._spec.max_tokens)
@@ -49,9 +51,7 @@ class SimpleWriter:
         }
         strategy = ending_strategy(options, steps, tokenizer.end)
         strategy = replace(strategy, banned=tokenizer.never_written, min_new_tokens=1)
-        written = self._devices.call(
-            write_endings, self._padded(contexts), Items(**arrays), spec=self._spec, strategy=strategy
-        )
+        written = self._devices.call(write_endings, reading, Items(**arrays), spec=self._spec, strategy=strategy)
         return in_groups(written.lists(table != NOTHING), [copies] * len(contexts))
 
     def likelihoods(self, items: Sequence[tuple[Story, Sequence[str]]]) -> list[list[tuple[float, int]]]:
@@ -59,24 +59,24 @@ class SimpleWriter:
         candidates = [replace(story, ending=ending) for story, endings in items for ending in endings]
         tokens, table = self._spec.checked_pairs(candidates).endings, self._table(counts)
         endings = padded(tokens, table, round_up(int(tokens.lengths().max()), ROUNDING))
-        contexts = self._padded(self._contexts([story for story, _ in items]))
+        _, reading = self._read([story for story, _ in items])
         targets = targets_of(endings, self._spec.tokenizer.end)
-        scores = np.asarray(self._devices.call(score_endings, contexts, endings, targets, spec=self._spec))
+        scores = np.asarray(self._devices.call(score_endings, reading, endings, targets, spec=self._spec))
         return in_groups(zip(scores[table != NOTHING].tolist(), tokens.lengths().tolist(), strict=True), counts)
 
     def rehearse(self, stories: Sequence[Story]) -> float:
-        spec, options, contexts = self._spec, self._options, self._contexts(stories)
+        spec, options = self._spec, self._options
         lengths = typical_lengths(ENDING_LENGTH, len(stories), options.max_new_tokens)
-        self.write_tokens(contexts, options, lengths)
-        pairs = Pairs(contexts, filler(lengths * max(options.beams, options.samples)), spec.tokenizer.end)
-        return spec.flops(spec.packer(pairs, len(pairs)).batch(np.arange(len(pairs)))) / 3
+        self._write_tokens(*self._read(stories), options, lengths)
+        pairs = spec.examples([replace(story, ending="") for story in stories])
+        pairs = replace(pairs, endings=filler(lengths * max(options.beams, options.samples)))
+        return spec.flops(spec.packer(pairs, len(pairs)).batch(np.arange(len(pairs)))) * spec.DECODING_SHARE
 
-    def _contexts(self, stories: Sequence[Story]) -> Ragged:
-        return self._spec.checked_pairs([Story(story.context, origin=story.origin) for story in stories]).contexts
-
-    def _padded(self, contexts: Ragged) -> np.ndarray:
-        length = round_up(int(contexts.lengths().max(initial=1)), ROUNDING)
-        return padded(contexts, self._table([1] * len(contexts)), length)
+    def _read(self, stories: Sequence[Story]) -> tuple[Ragged, Any]:
+        """The contexts' tokens, and the model's input. No gold ending reaches either."""
+        bare = [Story(story.context, origin=story.origin) for story in stories]
+        contexts = self._spec.checked_pairs(bare).contexts
+        return contexts, self._spec.reading(bare, contexts, self._table([1] * len(bare)))
 
     def _table(self, counts: Sequence[int]) -> np.ndarray:
         """[packs, items]: numbers the stories' sequences in turn, and gives each story as many places as any needs."""
@@ -84,18 +84,18 @@ class SimpleWriter:
         return np.where(filled.ravel(), filled.cumsum() - 1, NOTHING).reshape(self._devices.mesh.size, -1)
 
 
-def write_endings(
-    params: Params, contexts: Array, items: Items, *, spec: "SimpleFamily", strategy: Strategy
-) -> Written:
-    step, cache = spec.continuation(params, contexts[0], strategy.beams, strategy.max_new_tokens)
-    found = search(step, _for_each_item(cache, items.limits), items, strategy)
+def write_endings(params: Params, reading: Any, items: Items, *, spec: "SimpleFamily", strategy: Strategy) -> Written:
+    step, cache = spec.continuation(
+        params, jax.tree.map(lambda array: array[0], reading), strategy.beams, strategy.max_new_tokens
+    )
+    found = search(step, spec.for_writing(_for_each_item(cache, items.limits), items.seeds), items, strategy)
     return Written(found.tokens, found.lengths)
 
 
-def score_endings(params: Params, contexts: Array, endings: Array, targets: Array, *, spec: "SimpleFamily") -> Array:
+def score_endings(params: Params, reading: Any, endings: Array, targets: Array, *, spec: "SimpleFamily") -> Array:
     """Each ending's log-probability, [1, items], by feeding it to the step function."""
     steps = endings.shape[-1]
-    step, cache = spec.continuation(params, contexts[0], 1, steps)
+    step, cache = spec.continuation(params, jax.tree.map(lambda array: array[0], reading), 1, steps)
     lineage = jnp.zeros_like(endings[:, :, None])
 
     def feed(cache: Any, index: Array) -> tuple[Any, Array]:

@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from ceg_jax.nn.compute import Compute
 from ceg_jax.nn.cpu_hints import for_each_token
 from ceg_jax.nn.products import product
+from ceg_jax.nn.tensors import Params
 
 INITIAL_WEIGHTS = nn.initializers.normal(0.02)
 PROJECTED = "projected"  # names a layer's result, for jax.checkpoint
@@ -47,3 +48,15 @@ class Dense(nn.Module):
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         rows = product("ti,io->to", x.reshape(-1, x.shape[-1]), kernel, self.compute)
         return Affine(checkpoint_name(rows, PROJECTED), bias)
+
+
+def linear(layer: Params, x: Array, compute: Compute) -> Array:
+    """For a model that is no Flax module. `layer` has a kernel, and may have a bias. The result is float32."""
+    rows = product("ti,io->to", x.reshape(-1, x.shape[-1]), layer["kernel"], compute, "float32")
+    return (Affine(rows, layer["bias"]).summed() if "bias" in layer else rows).reshape(*x.shape[:-1], rows.shape[-1])
+
+
+def new_linear(key: Array, inputs: int, outputs: int, *, bias: bool = False) -> Params:
+    """As TensorFlow starts one."""
+    layer = {"kernel": nn.initializers.glorot_uniform()(key, (inputs, outputs))}
+    return layer | {"bias": jax.numpy.zeros(outputs)} if bias else layer

@@ -40,6 +40,13 @@ def noise(module: nn.Module, seed: Seed, rate: float) -> Noise:
     return Noise(seed ^ salt, rate)
 
 
+def dropped(x: Array, key: Array | None, rate: float, place: str) -> Array:
+    """For a model that is no Flax module. Each use under one key has its own `place`."""
+    if key is None or not rate:
+        return x
+    return Noise(jax.random.bits(jax.random.fold_in(key, zlib.crc32(place.encode())), (2,), jnp.uint32), rate).drop(x)
+
+
 def kept(index: Array, seed: tuple[Array, Array], rate: float) -> Array:
     """True with probability 1 - rate: a sequence with a random start and stride, through MurmurHash3's mixer."""
     bits = index.astype(jnp.uint32) * (seed[0] | np.uint32(1)) + seed[1]

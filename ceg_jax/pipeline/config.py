@@ -59,11 +59,10 @@ def load_settings(name: str, overrides: Mapping[str, Any]) -> Settings:
     changes = {key: value for key, value in _flat(load_config(name).to_dict()).items() if papers.get(key, ...) != value}
     changes |= overrides
     usual, family = (family_named(str(values["model.family"])) for values in (papers, papers | changes))
-    if family is usual:
-        return Settings.of(papers | changes, family.Options)
-    # Every config starts from the paper's, so it holds keys that only CEG reads.
-    unread = tuple(key for key in changes if usual.owns(key) and key in papers and not family.owns(key))
-    shared = {key: value for key, value in papers.items() if key not in option_keys(usual.Options)}
+    # Every config starts from the paper's, so it holds keys that only CEG reads, and one that CEG does not.
+    optional = [key for key in changes if key in papers and (usual.owns(key) or key == "data.graph")]
+    unread = tuple(key for key in optional if not family.owns(key))
+    shared = {key: value for key, value in papers.items() if family is usual or key not in option_keys(usual.Options)}
     settings = Settings.of(shared | {key: changes[key] for key in changes if key not in unread}, family.Options)
     return dataclasses.replace(settings, unread=tuple(key for key in unread if str(changes[key]) != str(papers[key])))
 

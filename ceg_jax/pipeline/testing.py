@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from ceg_jax import sharding, storage
 from ceg_jax.batching.batches import Batches
 from ceg_jax.data.endings import prediction_line
+from ceg_jax.data.leftovers import LOWERCASE_ADVICE
 from ceg_jax.data.records import Story
 from ceg_jax.decoding.devices import Devices
 from ceg_jax.decoding.options import DecodeOptions
@@ -23,6 +25,8 @@ from ceg_jax.families.generation import Generator, check_contexts
 from ceg_jax.interrupts import Stopped, stop_requested
 from ceg_jax.nn.tensors import Params
 from ceg_jax.storage import Place
+
+log = logging.getLogger(__name__)
 
 
 def mean_losses(spec: Family, params: Params, stories: Sequence[Story]) -> dict[str, float | None]:
@@ -42,7 +46,7 @@ def mean_losses(spec: Family, params: Params, stories: Sequence[Story]) -> dict[
         if any(sharding.gather(stop_requested())):
             raise Stopped
         if (step := first + jax.process_index()) <= batches.steps:
-            found = jax.device_get(devices.call(terms, batches[step]))
+            found = jax.device_get(devices.call(terms, batches.packer.batch(batches.stories(step), batches.shapes)))
             sums.append({name: (float(term.sum.sum()), float(term.count.sum())) for name, term in found.items()})
     steps = list(itertools.chain(*sharding.gather(sums)))
     totals = {name: np.sum([step[name] for step in steps], axis=0).tolist() for name in steps[0]}
@@ -76,7 +80,10 @@ def score_model(
 
     def score(folder: Place) -> dict[str, Any]:
         lines = storage.read_bytes(folder / PREDICTIONS).splitlines()
-        scores = scores_of((json.loads(line)["ending"] for line in lines), stories)
+        endings = [json.loads(line)["ending"] for line in lines]
+        if "".join(endings).islower() and not "".join(story.ending or "" for story in stories).islower():
+            log.warning("The endings in %s are all in lower case. %s", folder, LOWERCASE_ADVICE)
+        scores = scores_of(endings, stories)
         metrics = scores | parity | {"settings": settings | {"decode": dataclasses.asdict(ways[folder])}}
         storage.write_json(folder / METRICS, metrics)
         return metrics

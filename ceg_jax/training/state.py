@@ -1,5 +1,6 @@
 """The optimiser and the state that a step carries forward."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,24 +14,29 @@ from ceg_jax import sharding
 from ceg_jax.nn.tensors import Params
 
 
+def adam(rate: optax.Schedule) -> optax.GradientTransformation:
+    return optax.adamw(rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=0.0)
+
+
 @dataclass(frozen=True)
 class Recipe:
-    """AdamW without weight decay, at a rate that rises linearly, and then falls linearly to 0 or stays constant."""
+    """An update rule, at a rate that rises linearly, and then falls linearly to 0 or stays constant."""
 
     learning_rate: float
     steps: int
     warmup_ratio: float = 0.0
     clip_norm: float = 0.0  # 0 is none
     schedule: str = "linear"
+    rule: Callable[[optax.Schedule], optax.GradientTransformation] = adam
 
     def rate(self, updates_done: Any) -> Any:
         peak, warmup = self.learning_rate, round(self.warmup_ratio * self.steps)
         after = optax.linear_schedule(peak, 0 if self.schedule == "linear" else peak, max(self.steps - warmup, 1))
         return optax.join_schedules([optax.linear_schedule(0, peak, max(warmup, 1)), after], [warmup])(updates_done)
 
-    def optimiser(self) -> optax.GradientTransformation:
+    def optimiser(self) -> optax.GradientTransformationExtraArgs:
         clip = optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity()
-        return optax.chain(clip, optax.adamw(self.rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=0.0))
+        return optax.chain(clip, self.rule(self.rate))
 
 
 @struct.dataclass

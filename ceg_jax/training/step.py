@@ -67,12 +67,12 @@ def make_step(
             out_specs=(specs, whole),
             check_vma=False,
         )(state.params, batch, requests, state.step)
-        updates, optimiser = recipe.optimiser().update(gradients, state.optimiser, state.params)
+        updates, optimiser = recipe.optimiser().update(gradients, state.optimiser, state.params, terms=terms)
         outcome = Outcome(
             loss=total,
             terms=terms,
             gradient_norm=optax.tree.norm(gradients),
-            learning_rate=recipe.rate(state.step),
+            learning_rate=recipe.rate(state.step) * optax.tree.get(state.optimiser, "rate_scale", 1),
             requests=requests > 0,
         )
         state = TrainState(state.step + 1, optax.apply_updates(state.params, updates), optimiser)

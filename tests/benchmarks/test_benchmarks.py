@@ -66,8 +66,9 @@ def test_speed_measures_each_side():
 @pytest.mark.long
 def test_speed_measures_the_baselines():
     pytest.importorskip("torch")
-    flags = ["--size=tiny", "--rounds=1", "--tasks=gpt2,seq2seq", "--sides=ours,release-style", "--format=csv"]
-    assert [line.split(",")[3] for line in benchmark("speed", *flags).splitlines()[1:5]] == ["16", "16", "128", "128"]
+    flags = ["--size=tiny", "--rounds=1", "--tasks=gpt2,seq2seq,grf", "--sides=ours,release-style", "--format=csv"]
+    rows = [line.split(",") for line in benchmark("speed", *flags).splitlines()[1:6]]
+    assert [row[3] for row in rows] == ["16", "16", "128", "128", "16"] and float(rows[-1][6]) > 0
 
 
 @pytest.mark.long

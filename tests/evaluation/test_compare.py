@@ -1,6 +1,7 @@
 """`ceg compare`, and the flags that choose stories and systems."""
 
 import csv
+import json
 import subprocess
 import sys
 from dataclasses import replace
@@ -161,3 +162,33 @@ def test_the_commands_never_import_jax():
     modules = "cli.compare, cli.report, cli.sheet, cli.ratings, evaluation.report, evaluation.ratings, data.stories"
     imports = ", ".join(f"ceg_jax.{name}" for name in modules.split(", "))
     subprocess.run([sys.executable, "-c", f"import sys, {imports}; assert 'jax' not in sys.modules"], check=True)
+
+
+def test_lowercase_endings_are_scored_both_ways_with_a_notice(ceg, write_output):
+    result = ceg("compare", write_output("a", [RIGHT.lower()] * 4), "--format=csv")
+    assert [float(rows(result)["a"][key]) for key in ("bleu_1", "lowercase_bleu_1", "lowercase_bleu_1_low")] == [
+        75,
+        100,
+        100,
+    ]
+    assert "Read the lowercased scores" in result.err
+    assert "System, lowercased" in ceg("compare", "a").out
+
+
+def test_grfs_endings_have_their_known_lowercased_scores(ceg, shared):
+    folder = shared / "data/rocstories"
+    ceg("evaluate", f"--predictions={folder / 'grf_test_endings.txt'}", f"--data={folder / 'test'}", "--output=out")
+    metrics = json.loads(Path("out/metrics.json").read_text())
+    assert [metrics[f"lowercase_bleu_{n}"] for n in (1, 2)] == pytest.approx([27.26, 11.55], abs=0.006)
+
+
+def test_a_folder_of_seeds_is_one_system_whose_interval_covers_the_seeds(ceg, write_run):
+    write_run("ceg/seed-9", [RIGHT] * 40)
+    write_run("ceg/seed-10", [WRONG] * 40)
+    row = rows(ceg("compare", "ceg", "--format=csv"))["ceg"]
+    # Every story scores alike, so all the spread is the seeds'.
+    assert [float(row[key]) for key in ("seeds", "bleu_1", "bleu_1_low", "bleu_1_high")] == [2, 50, 0, 100]
+    ceg("report", "ceg", "--output=page.html")
+    assert "first seed" in (page := Path("page.html").read_text()) and RIGHT in page and WRONG not in page
+    write_run("ceg/seed-11")
+    assert "seed-11 has no test/metrics.json" in ceg("compare", "ceg", status=2).err

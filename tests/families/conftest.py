@@ -24,7 +24,7 @@ def gpt2(tmp_path_factory):
     return tiny.write_gpt2(tmp_path_factory.mktemp("gpt2") / "gpt2")
 
 
-@pytest.fixture(scope="module", params=["ceg", "gpt2", "seq2seq", "mine:Calm"])
+@pytest.fixture(scope="module", params=["ceg", "gpt2", "seq2seq", "grf", "iega", "tcvae", "mine:Calm"])
 def family(request):
     return request.param
 
@@ -33,10 +33,14 @@ def family(request):
 def settings(family, world, gpt2, own_family):
     """Returns the flags of a run, with any changes."""
     labelled = {"data.stories": world.root / "labelled", "model.relations": world.root / "relations.jsonl"}
+    small = {"model.width": 32, "model.word_width": 16}
     config, own = {
         "ceg": ("joint", labelled | {"model.pretrained": world.root / "bart"}),
         "gpt2": ("gpt2", {"model.pretrained": gpt2}),
-        "seq2seq": ("seq2seq", {"model.width": 32, "model.word_width": 16}),
+        "seq2seq": ("seq2seq", small | {"joint.learning_rate": 0.02}),
+        "grf": ("grf", {"model.pretrained": gpt2, "data.graph": world.root / "graph.txt"}),
+        "iega": ("iega", small | {"data.graph": world.root / "graph.txt", "joint.learning_rate": 0.1}),
+        "tcvae": ("tcvae", small | {"model.layers": 1, "model.heads": 2, "model.latent": 4, "model.kl_steps": 1}),
         "mine:Calm": ("seq2seq", {"model.family": family, "model.width": 32}),
     }[family]
     common = {
@@ -44,7 +48,7 @@ def settings(family, world, gpt2, own_family):
         "model.dropout": 0.02,
         "joint.epochs": 200,
         "joint.batch_size": 4,
-        "joint.learning_rate": 0.02 if family == "seq2seq" else 0.01,
+        "joint.learning_rate": 0.01,
         "joint.evals_per_epoch": 0,
         "decode.max_new_tokens": 12,
     }

@@ -41,8 +41,13 @@ def test_it_learns_the_stories_and_its_run_compares_and_reports(ceg, family, run
 
 def test_the_logged_loss_is_the_weighted_sum_of_the_logged_terms(family, run):
     for line in log(run):
-        drift = 0.01 * min(line["step"] / 100, 1) * line["drift_loss"] if family == "mine:Calm" else 0
-        assert line["loss"] == pytest.approx((line["event_loss"] or 0) + line["ending_loss"] + drift, rel=1e-5)
+        weights = {
+            "grf": {"gate_loss": 3},
+            "tcvae": {"ending_loss": 0},
+            "mine:Calm": {"drift_loss": 0.01 * min(line["step"] / 100, 1)},
+        }.get(family, {})
+        terms = [weights.get(key, 1) * (value or 0) for key, value in line.items() if key.endswith("_loss")]
+        assert line["loss"] == pytest.approx(sum(terms), rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +86,15 @@ def test_a_storys_loss_needs_its_context_and_not_its_neighbours(run):
     np.testing.assert_allclose(ending(swapped[:1]) + ending(swapped[:0:-1]), whole, rtol=1e-4)
     assert mean_losses(spec, model.params, swapped)["ending_loss"] == pytest.approx(whole[0] / whole[1], rel=1e-4)
     assert whole[0] > 5 * ending(tiny.STORIES)[0]
+
+
+def test_a_gate_opens_on_the_concepts_that_the_ending_uses(family, run):
+    if family != "grf":
+        pytest.skip("it has no gate")
+    model, spec = load_model(run / "model"), load_spec(run / "model")
+    outcome = jax.jit(spec.outcome)(model.params, model.batch(tiny.STORIES))
+    assert outcome.is_target.sum() == 4
+    assert outcome.gates[outcome.is_target].min() > 0 > outcome.gates[outcome.is_gated & ~outcome.is_target].max()
 
 
 def test_an_overlong_story_is_refused_by_name(run):

@@ -13,7 +13,7 @@ from tests import tiny
 V2 = Path(__file__).parent / "v2"
 
 
-@pytest.mark.parametrize("family", ["ceg", "gpt2", "seq2seq"])
+@pytest.mark.parametrize("family", ["ceg", "gpt2", "seq2seq", "grf", "iega", "tcvae"])
 def test_a_saved_model_gives_the_loss_that_it_gave(family):
     model, recorded = load_model(V2 / family), json.loads((V2 / "losses.json").read_text())
     total = jax.jit(model.loss)(model.params, model.batch(tiny.STORIES)).total

@@ -164,7 +164,7 @@ def test_running_out_of_memory_names_the_keys_to_change(ceg, world, tmp_path, mo
         ({"teacher.learning_rate": 1e-50}, None, "teacher.learning_rate is '1e-50'; it must be greater than"),
         ({"model.relation_types": "mood"}, None, "Unknown relation type 'mood'"),
         ({"joint.clip_norm": "nan"}, None, "it must be a finite number"),
-        ({"model.family": "gpt"}, None, "There is no family 'gpt'. Choose from ceg, gpt2, seq2seq"),
+        ({"model.family": "gpt"}, None, "There is no family 'gpt'. Choose from ceg, gpt2, grf, iega, seq2seq, tcvae"),
         ({"model.family": "nowhere:Mine"}, None, "No module named 'nowhere'"),
         ({"model.family": "json:JSONDecoder"}, None, "is not a subclass"),
         ({"model.family": "gpt2"}, None, "is not a GPT-2"),

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from ceg_jax.batching.batches import stories_for_a_cpu
-from ceg_jax.batching.packing import NOTHING
+from ceg_jax.batching.packing import NOTHING, Tokens
 from ceg_jax.batching.pairs import Pairs
 from ceg_jax.data.records import Story
 from ceg_jax.decoding.search import StepFunction, ancestors
@@ -45,15 +45,20 @@ class Gpt2Family(SimpleFamily):
     def logits(self, params: Params, batch: Gpt2Batch, key: Array | None = None) -> Array:
         """At the labelled slots: [packs, labels, vocabulary]."""
         layout = batch.tokens.layout
-        mask = self._mask(layout.stories, is_context=layout.sequences % 2 == 0)
+        states, embedding = self._states(
+            params, batch.tokens, self._mask(layout.stories, layout.sequences % 2 == 0), key
+        )
+        return labelled_logits(states, batch.labels, embedding, self.compute)
 
-        def run(stack: Gpt2) -> Array:
-            states, _ = stack(batch.tokens.ids, layout.positions, mask, train=key is not None)
-            return labelled_logits(states, batch.labels, stack.embedding, self.compute)
+    def _states(self, params: Params, tokens: Tokens, mask: Array, key: Array | None) -> tuple[Array, Array]:
+        """With the embedding, which FSDP gathers once."""
+
+        def run(stack: Gpt2) -> tuple[Array, Array]:
+            return stack(tokens.ids, tokens.layout.positions, mask, train=key is not None)[0], stack.embedding
 
         return nn.apply(run, self._stack)({"params": params}, rngs=None if key is None else {"dropout": key})
 
-    def continuation(self, params: Params, contexts: Array, beams: int, steps: int) -> tuple[StepFunction, Any]:
+    def continuation(self, params: Params, contexts: Any, beams: int, steps: int) -> tuple[StepFunction, Any]:
         run: Any = functools.partial(self._stack.apply, {"params": params})
         length, real = contexts.shape[-1], contexts != NOTHING
         _, read = run(contexts[None], jnp.arange(length), self._mask(real, is_context=real)[None])
@@ -64,7 +69,7 @@ class Gpt2Family(SimpleFamily):
             layers, real = cache
             mask = jnp.concatenate([real[:, :, None].repeat(beams, axis=2), ancestors(lineage, index)], axis=-1)
             states, layers = run(tokens, index, mask, layers, length + index * beams)
-            return logits_of(states, output_matrix, self.compute), tokens, (layers, real)
+            return logits_of(states, output_matrix, self.compute), states, (layers, real)
 
         return step, (layers, real)
 

@@ -10,9 +10,10 @@ from jax import Array
 from pydantic import Field
 
 from ceg_jax.batching.packing import NOTHING
-from ceg_jax.families.seq2seq.model import DecoderState, Memory, Seq2Seq, random_params
+from ceg_jax.families.seq2seq.model import Memory, Seq2Seq, random_params
 from ceg_jax.families.seq2seq.packer import Seq2SeqBatch, Seq2SeqPacker
-from ceg_jax.families.simple import SimpleFamily
+from ceg_jax.families.with_vectors import VectorFamily
+from ceg_jax.nn.input_feeding import DecoderState
 from ceg_jax.nn.loss import Term, token_loss
 from ceg_jax.nn.tensors import Params
 from ceg_jax.settings import Size
@@ -21,13 +22,14 @@ DROPOUT = 0.2
 
 
 @dataclass(frozen=True, eq=False)
-class Seq2SeqFamily(SimpleFamily):
+class Seq2SeqFamily(VectorFamily):
     @dataclass(frozen=True)
     class Options:
-        vocabulary: Annotated[int, Field(ge=5)] = SimpleFamily.VOCABULARY
+        vocabulary: Annotated[int, Field(ge=5)] = VectorFamily.VOCABULARY
         word_width: Size = 200
         width: Size = 512
         layers: Size = 2
+        word_vectors: str = ""
 
     PACKER = Seq2SeqPacker
     CPU_DECODING_BATCH = 64

@@ -4,7 +4,6 @@ A row may hold several stories, one after another. `stories` says whose each of 
 """
 
 import functools
-import zlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,12 +13,11 @@ import optax
 from jax import Array
 
 from ceg_jax.nn.compute import Compute
-from ceg_jax.nn.cpu_hints import for_each_token
-from ceg_jax.nn.dense import Affine
-from ceg_jax.nn.dropout import Noise
+from ceg_jax.nn.dense import linear
+from ceg_jax.nn.dropout import dropped
+from ceg_jax.nn.input_feeding import DecoderState, advance_stack, stack_biases, stack_matrices
 from ceg_jax.nn.kernels.attention import MASKED
-from ceg_jax.nn.lstm import LstmState, lstm, lstm_layer
-from ceg_jax.nn.products import product
+from ceg_jax.nn.lstm import LstmState, lstm_layer
 from ceg_jax.nn.recurrence import Multiply, multiplier, recur
 from ceg_jax.nn.tensors import Params
 
@@ -29,11 +27,6 @@ INITIAL_RANGE = 0.1
 class Memory(NamedTuple):
     states: Array  # [rows, length, width]
     mask: Array  # [..., rows, length]
-
-
-class DecoderState(NamedTuple):
-    layers: list[LstmState]
-    attended: Array  # the last step's output, which is fed back
 
 
 def random_params(key: Array, vocabulary: int, word_width: int, width: int, layers: int) -> Params:
@@ -79,44 +72,36 @@ class Seq2Seq:
         """[steps, rows] to [steps, rows, width]. `memory` and `starts` are what `encode` gave these `stories`."""
         first = jax.tree.map(lambda array: jnp.zeros_like(array[0]), starts)
         inputs = _goes_on(stories), starts, (memory.mask, *self._inputs(ids))
-        return recur(_restarting_step, self.compute, self._matrices(memory), self._biases(), first, inputs)
+        return recur(
+            _restarting_step, self.compute, self._matrices(memory), stack_biases(self.params["decoder"]), first, inputs
+        )
 
     def step(self, memory: Memory, state: DecoderState, ids: Array) -> DecoderState:
         multiply = multiplier(self._matrices(memory), self.compute)
-        return _decoder_step(multiply, self._biases(), state, (memory.mask, *self._inputs(ids)))[0]
+        return _decoder_step(multiply, stack_biases(self.params["decoder"]), state, (memory.mask, *self._inputs(ids)))[
+            0
+        ]
 
     def logits(self, attended: Array) -> Array:
-        return self._dense(self.params["output"], self._drop(attended, "output"))
+        return linear(self.params["output"], self._drop(attended, "output"), self.compute)
 
     def _inputs(self, ids: Array) -> tuple[Array, list[Array]]:
         """What does not wait for the recurrence: the words' share of the first gates, and dropout between layers."""
         decoder = self.params["decoder"]
-        gates = self._dense(decoder["0"]["input"], self._drop(self.params["embedding"][ids], "decoder 0"))
+        gates = linear(decoder["0"]["input"], self._drop(self.params["embedding"][ids], "decoder 0"), self.compute)
         ones = jnp.ones((*ids.shape, gates.shape[-1] // 4))
         return gates, [self._drop(ones, f"decoder {number}") for number in range(1, len(decoder))]
 
     def _matrices(self, memory: Memory) -> dict[str, Array]:
-        decoder = self.params["decoder"]
         return {
             "scores": memory.states.swapaxes(1, 2),
             "context": memory.states,
             **{name: self.params[name]["kernel"] for name in ("query", "combine")},
-            **{f"recurrent {number}": layer["recurrent"]["kernel"] for number, layer in decoder.items()},
-            **{f"input {number}": layer["input"]["kernel"] for number, layer in decoder.items() if number != "0"},
+            **stack_matrices(self.params["decoder"]),
         }
 
-    def _biases(self) -> list[Array]:
-        return [self.params["decoder"][str(n)]["input"]["bias"] for n in range(1, len(self.params["decoder"]))]
-
-    def _dense(self, layer: Params, x: Array) -> Array:
-        rows = product("ti,io->to", x.reshape(-1, x.shape[-1]), layer["kernel"], self.compute, "float32")
-        return Affine(rows, layer["bias"]).summed().reshape(*x.shape[:-1], -1)
-
     def _drop(self, x: Array, place: str) -> Array:
-        if self.key is None or not self.dropout:
-            return x
-        seed = jax.random.bits(jax.random.fold_in(self.key, zlib.crc32(place.encode())), (2,), jnp.uint32)
-        return Noise(seed, self.dropout).drop(x)
+        return dropped(x, self.key, self.dropout, place)
 
 
 def _goes_on(stories: Array) -> Array:
@@ -131,11 +116,7 @@ def _restarting_step(multiply: Multiply, biases: Any, state: DecoderState, input
 
 def _decoder_step(multiply: Multiply, biases: Any, state: DecoderState, inputs: Any) -> tuple[DecoderState, Array]:
     mask, gates, kept = inputs
-    first, *others = state.layers
-    layers = [lstm(gates + multiply("recurrent 0", jnp.concatenate([state.attended, first.hidden], -1)), first.cell)]
-    for number, (before, bias, factor) in enumerate(zip(others, biases, kept, strict=True), 1):
-        gates = multiply(f"input {number}", layers[-1].hidden * factor) + multiply(f"recurrent {number}", before.hidden)
-        layers.append(lstm(gates + for_each_token(bias, len(gates)), before.cell))
+    layers = advance_stack(multiply, biases, state, gates, kept)
 
     # s . (W m) as (s W) . m: an ending has fewer tokens than its context.
     top = layers[-1].hidden

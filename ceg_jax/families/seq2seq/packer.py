@@ -8,7 +8,7 @@ from scipy.optimize import linear_sum_assignment
 
 from ceg_jax.batching.batches import Division
 from ceg_jax.batching.packing import NOTHING, Labels, Members, Placement, Tokens
-from ceg_jax.batching.pairs import PairPacker, Pairs, Room
+from ceg_jax.batching.pairs import PairPacker, Pairs, Room, pooled_labels, pooled_room
 from ceg_jax.batching.ragged import Ragged
 
 MATCHED_AT_ONCE = 64  # packs: matching takes cubic time
@@ -17,7 +17,7 @@ MATCHED_AT_ONCE = 64  # packs: matching takes cubic time
 class Seq2SeqBatch(struct.PyTreeNode):
     contexts: Tokens  # one row a pack
     endings: Tokens
-    labels: Labels  # pooled over a micro-batch: a slot indexes its [steps, packs]
+    labels: Labels  # pooled
 
 
 class Seq2SeqPacker(PairPacker):
@@ -35,9 +35,8 @@ class Seq2SeqPacker(PairPacker):
         return tables
 
     def needs(self, contexts: np.ndarray, endings: np.ndarray) -> tuple[Any, Any, Any]:
-        packs, endings = self.division.packs_per_micro_batch, endings.sum(axis=2)
-        labels = endings.reshape(len(endings), -1, packs).sum(axis=2).max(axis=1)
-        return contexts.sum(axis=2).max(axis=1, initial=1), endings.max(axis=1), -(-labels // packs)
+        labels = pooled_room(endings, self.division.packs_per_micro_batch)
+        return contexts.sum(axis=2).max(axis=1, initial=1), endings.sum(axis=2).max(axis=1), labels
 
     def fill(self, table: np.ndarray, room: Room) -> Seq2SeqBatch:
         members, packs = Members.of_stories(table), self.division.packs_per_micro_batch
@@ -50,9 +49,7 @@ class Seq2SeqPacker(PairPacker):
         following[endings.offsets[1:] - 1] = self.examples.end
         placed = in_rows(endings, following, room.ending)
         targets = np.where(placed.layout.stories == NOTHING, NOTHING, placed.ids)
-        targets = targets.reshape(-1, packs, room.ending).swapaxes(1, 2).reshape(-1, packs * room.ending)
-        slots = np.argsort(targets == NOTHING, axis=1, kind="stable")[:, : packs * room.labels].astype(np.int32)
-        labels = Labels(*(array.reshape(len(table), -1) for array in (slots, np.take_along_axis(targets, slots, 1))))
+        labels = pooled_labels(targets[:, 0], packs, room.labels)
         return Seq2SeqBatch(
             in_rows(contexts, contexts.values, room.context), in_rows(endings, endings.values, room.ending), labels
         )

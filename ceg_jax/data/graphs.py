@@ -1,0 +1,191 @@
+"""ConceptNet's edges between single English words, from its own file or from a table. No model here reads phrases."""
+
+import array
+import collections
+import csv
+import functools
+import hashlib
+import itertools
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ceg_jax import storage
+from ceg_jax.data.cache import Arrays, cached
+from ceg_jax.data.limits import MAX_STREAM_BYTES
+from ceg_jax.data.lines import require_file
+from ceg_jax.data.streams import streamed_lines
+from ceg_jax.data.tables import column_key, without_trailing_blanks
+from ceg_jax.errors import UserError
+from ceg_jax.storage import Place
+
+log = logging.getLogger(__name__)
+
+# Of ConceptNet 4 and 5. Saved models and the cache hold these positions, so a new one goes last.
+RELATIONS = tuple(
+    """
+    antonym atlocation capableof causes causesdesire createdby definedas derivedfrom desires distinctfrom entails
+    etymologicallyderivedfrom etymologicallyrelatedto externalurl formof hasa hascontext hasfirstsubevent
+    haslastsubevent hasprerequisite hasproperty hassubevent instanceof isa locatednear madeof mannerof motivatedbygoal
+    notcapableof notdesires nothasproperty notusedfor obstructedby partof receivesaction relatedto similarto symbolof
+    synonym usedfor dbpedia/capital dbpedia/field dbpedia/genre dbpedia/genus dbpedia/influencedby dbpedia/knownfor
+    dbpedia/language dbpedia/leader dbpedia/occupation dbpedia/product conceptuallyrelatedto haspaincharacter
+    haspainintensity inheritsfrom similarsize memberof nothasa notisa notmadeof
+    """.split()  # noqa: SIM905
+)
+SAMPLE = Path(__file__).parent / "sample" / "graph.tsv"
+CACHED_FROM_BYTES = 2_000_000
+
+_NUMBERS = {name: number for number, name in enumerate(RELATIONS)}
+_HEADS, _TAILS = {"head", "start", "subject", "source"}, {"tail", "end", "object", "target"}
+_SEARCHED_LINES = 50
+_WORD = re.compile(r"(?:/c/en/([^\W\d_]+)(?:/.*)?|([^\W\d_]+))")
+
+
+@dataclass(frozen=True)
+class Graph:
+    words: list[str]  # in lower case, sorted
+    triples: np.ndarray  # [edges, 3], sorted: the head's place in `words`, the relation's in RELATIONS, the tail's
+
+
+@dataclass(frozen=True)
+class _Layout:
+    delimiter: str
+    columns: tuple[int, int, int]  # of the head, the relation and the tail
+    start: int  # the row after any header or title
+    first_row: int  # with a known relation
+    width: int  # the cells of the first row
+
+
+def read_graph(name: str) -> Graph:
+    path = SAMPLE if name == "sample" else storage.locate(name)
+    require_file(path, MAX_STREAM_BYTES)
+    if path.stat().st_size < CACHED_FROM_BYTES:
+        arrays = _read(path)
+    else:
+        with storage.on_disk(path) as local, local.open("rb") as file:
+            arrays = cached(f"edges-1-{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}", lambda: _read(path))
+    graph = Graph(arrays["words"].tobytes().decode().split(), arrays["triples"])
+    head, relation, tail = graph.triples[0]
+    first = f"{graph.words[head]}, {RELATIONS[relation]}, {graph.words[tail]}"
+    log.info("Read %s edges between single words from %s, such as: %s.", f"{len(graph.triples):,}", name, first)
+    return graph
+
+
+def _read(path: Place) -> Arrays:
+    number_of, found = collections.defaultdict[str, int](itertools.count().__next__), array.array("i")
+    for head, relation, tail in _edges(path):
+        found.extend((number_of[head], relation, number_of[tail]))
+    if not found:
+        raise UserError(f"{path} has no edge between two single English words.")
+    words, places = sorted(number_of), np.empty(len(number_of), np.int32)
+    places[[number_of[word] for word in words]] = np.arange(len(words))
+    triples = np.array(found, np.int32).reshape(-1, 3)
+    triples[:, ::2] = places[triples[:, ::2]]
+    return {"words": np.frombuffer(" ".join(words).encode(), np.uint8), "triples": np.unique(triples, axis=0)}
+
+
+def _edges(path: Place) -> Iterator[tuple[str, int, str]]:
+    lines = streamed_lines(path)
+    top = list(itertools.islice(lines, _SEARCHED_LINES))
+    layout, unknown = _layout(top, path), collections.Counter[str]()
+    (head, relation, tail), needed = layout.columns, max(layout.columns) + 1
+    for number, line in itertools.chain((pair for pair in top if pair[0] >= layout.start), lines):
+        cells = _cells(line, layout.delimiter)
+        if len(cells) != layout.width:
+            filled = len(without_trailing_blanks(cells))
+            if not filled:
+                continue
+            # Between spaces, a phrase would pass for its first word.
+            if not needed <= filled <= layout.width or layout.delimiter == " ":
+                raise UserError(
+                    f"{path}, row {number}: the row has {filled} cells, and row {layout.first_row} has "
+                    f"{layout.width}. Give every row a head, a relation and a tail, with tabs between them."
+                )
+        kind = _relation(cells[relation])
+        if kind is None:
+            if header := _header_columns(cells):
+                if header != (head, tail):
+                    raise UserError(f"{path}, row {number}: this is another header, with its columns in another order.")
+            elif any(map(str.strip, cells)):
+                unknown[cells[relation][:40] if len(unknown) < 100 else "..."] += 1
+        elif (start := _word(cells[head])) and (end := _word(cells[tail])):
+            yield start, kind, end
+    if unknown:
+        names = ", ".join(repr(name) for name, _ in unknown.most_common(3))
+        log.warning(
+            "%s: %d rows are left out, since ConceptNet has no relation such as %s.", path, unknown.total(), names
+        )
+
+
+def _layout(lines: Sequence[tuple[int, str]], path: Place) -> _Layout:
+    """By where ConceptNet's relations stand, and by the header if there is one."""
+
+    def relations(delimiter: str) -> list[tuple[int, int]]:
+        """The row and the column of each, in rows that are not a header or a title."""
+        rows = [(number, _cells(line, delimiter)) for number, line in lines]
+        rows = [(number, cells) for number, cells in rows if len(without_trailing_blanks(cells)) >= 3]
+        return [(number, n) for number, cells in rows for n, cell in enumerate(cells) if _relation(cell) is not None]
+
+    delimiter = max("\t,; ", key=lambda delimiter: len(dict(relations(delimiter))))
+    if not (places := relations(delimiter)):
+        raise UserError(
+            f"{path} is not a graph: none of its first {_SEARCHED_LINES} rows has a head, a relation of ConceptNet's "
+            "such as IsA, and a tail."
+        )
+    [(column, _)] = collections.Counter(n for _, n in places).most_common(1)
+    first_row = min(number for number, n in places if n == column)
+    rows = {number: _cells(line, delimiter) for number, line in lines if number <= first_row}
+    cells = rows.pop(first_row)
+    headers = [(above, found) for above in rows.values() if (found := _header_columns(above))]
+    if headers:
+        names, (head, tail) = headers[-1]
+        if column in (head, tail) or not max(head, tail) < len(without_trailing_blanks(cells)) <= len(names):
+            raise UserError(f"{path}, row {first_row}: the cells do not match the header. Name every column.")
+    else:
+        is_label = cells[0].strip('" ').startswith("/a/") or (cells[0].strip('" ').isdecimal() and len(cells) > 3)
+        first = int(is_label)  # ConceptNet's name for the edge, or a row's number
+        if column > first + 1 or len(cells) < first + 3:
+            raise UserError(
+                f"{path}, row {first_row}: it is not clear which cell is the head. Add a header that names the "
+                "columns head, relation and tail."
+            )
+        head, tail = (n for n in range(first, first + 3) if n != column)
+    start = first_row
+    for number, above in reversed(rows.items()):  # rows of unknown relations, which are to be counted
+        if len(without_trailing_blanks(above)) != len(without_trailing_blanks(cells)) or _header_columns(above):
+            break
+        start = number
+    return _Layout(delimiter, (head, column, tail), start, first_row, len(cells))
+
+
+def _header_columns(cells: Sequence[str]) -> tuple[int, int] | None:
+    """Of the head and the tail. `source` may also say where an edge came from, so any other name goes first."""
+    keys = [column_key(cell) for cell in cells]
+    heads, tails = ([n for n, key in enumerate(keys) if key in names] for names in (_HEADS, _TAILS))
+    return (min(heads, key=lambda n: keys[n] == "source"), tails[0]) if heads and tails else None
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    if delimiter == "\t":  # ConceptNet's own file has JSON in a cell, and quotes nothing
+        return line.split("\t")
+    if '"' not in line:
+        return line.split(None if delimiter == " " else delimiter)
+    try:
+        return next(csv.reader([line.strip()], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        return [line]
+
+
+@functools.lru_cache(maxsize=1024)
+def _relation(cell: str) -> int | None:
+    return _NUMBERS.get(column_key(cell).strip('"').removeprefix("/r/").removesuffix("/"))
+
+
+def _word(cell: str) -> str | None:
+    found = _WORD.fullmatch(cell.strip().strip('"'))
+    return (found[1] or found[2]).lower() if found else None

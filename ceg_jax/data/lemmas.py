@@ -1,0 +1,11 @@
+"""A word's dictionary form, by which it is found in a graph."""
+
+import functools
+
+import simplemma
+
+
+@functools.lru_cache(maxsize=2**17)
+def lemma(word: str) -> str:
+    """In lower case. It sees no context, so `left` and `rose` stay as they are."""
+    return simplemma.lemmatize(word.lower().replace("\u2019", "'"), "en").lower()

@@ -1,0 +1,1 @@
+"""The GRF baseline (Ji et al., 2020)."""

@@ -1,0 +1,1 @@
+"""The IE+GA baseline (Guan et al., 2019)."""

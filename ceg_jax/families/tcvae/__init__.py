@@ -1,0 +1,1 @@
+"""The T-CVAE baseline (Wang and Wan, 2019)."""

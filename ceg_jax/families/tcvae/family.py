@@ -1,0 +1,135 @@
+"""T-CVAE as a family."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from pydantic import Field
+
+from ceg_jax.batching.batches import stories_for_a_cpu
+from ceg_jax.batching.packing import NOTHING
+from ceg_jax.batching.pairs import Pairs
+from ceg_jax.data.records import Story
+from ceg_jax.decoding.search import StepFunction, ancestors
+from ceg_jax.errors import UserError
+from ceg_jax.families.tcvae.model import Gaussian, Tcvae, random_params
+from ceg_jax.families.tcvae.packer import TcvaeBatch, TcvaePacker
+from ceg_jax.families.tcvae.words import CaselessTokenizer
+from ceg_jax.families.with_vectors import VectorFamily
+from ceg_jax.nn.attention import KeyValues
+from ceg_jax.nn.loss import Term, token_nats
+from ceg_jax.nn.tensors import Params
+from ceg_jax.settings import Size
+
+DROPOUT = 0.15
+PADDED_STORY = 105  # by which the release divides its reconstruction
+
+
+class _Cache(NamedTuple):
+    layers: list[KeyValues]
+    is_real: Array
+    prior: Gaussian
+    latents: Array
+
+
+@dataclass(frozen=True, eq=False)
+class TcvaeFamily(VectorFamily):
+    @dataclass(frozen=True)
+    class Options:
+        vocabulary: Annotated[int, Field(ge=5)] = 20_000
+        word_width: Size = 300
+        width: Size = 512
+        layers: Size = 6
+        heads: Size = 8
+        latent: Size = 64
+        kl_steps: Size = 20_000
+        follows: Literal["paper", "code"] = "paper"
+        word_vectors: str = ""
+
+        def __post_init__(self) -> None:
+            if self.width % self.heads:
+                raise UserError(f"model.width is {self.width}; it must be a multiple of model.heads, {self.heads}.")
+
+    PACKER = TcvaePacker
+    WORDS = CaselessTokenizer
+    OTHER_WORDS_START_AT_ZERO = False
+    DECODING_SHARE = 1 / 6  # it has no posterior pass
+
+    def init(self, key: Array) -> Params:
+        sizes = (getattr(self.options, name) for name in ("word_width", "width", "layers", "latent"))
+        return random_params(key, len(self.tokenizer), *sizes, as_code=self.options.follows == "code")
+
+    def loss(self, params: Params, batch: TcvaeBatch, key: Array | None) -> dict[str, Term]:
+        """Without a key the latent is the prior's mean, so that the ending's loss is not helped by the ending."""
+        model = Tcvae(params, self.options.heads, self.compute, DROPOUT if self.dropout is None else self.dropout, key)
+        ids, is_target, labels = batch.ids[None], batch.is_target[None], batch.labels
+        x, is_real = self._embed(model, ids, missing=0), ids != NOTHING
+        is_context = is_real & ~is_target
+        own_past = is_target[..., None] & is_target[:, :, None] & jnp.tri(ids.shape[-1], dtype=bool)
+        states, _ = model.stack(x, is_context[:, :, None] | own_past)
+        prior, posterior = model.prior(states, is_context), model.posterior(x, is_real)
+        if key is None:
+            latents = prior.mean
+        else:
+            own = jax.random.bits(key, (ids.shape[1], 2), jnp.uint32)
+            latents = posterior.draw(own if batch.seeds is None else batch.seeds)
+
+        labelled = jax.vmap(lambda row, slots: row[slots])(states[0], labels.slots)
+        nats = token_nats(model.logits(labelled[None], latents)[0], labels.targets).sum(axis=1)
+        tokens, is_story = jnp.sum(labels.targets != NOTHING, axis=1), is_real[0, :, 0]
+        return {
+            "reconstruction": Term(nats.sum(), is_story.sum()),
+            "kl": Term(jnp.sum(posterior.divergence_from(prior)[0] * is_story), is_story.sum()),
+            "ending": Term(jnp.sum(nats * batch.is_ending), jnp.sum(tokens * batch.is_ending)),
+        }
+
+    def weights(self, step: Any) -> dict[str, Any]:
+        """`ending` is a part of `reconstruction`, logged a token as in the other families."""
+        reconstruction = 1 / PADDED_STORY if self.options.follows == "code" else 1
+        return {"reconstruction": reconstruction, "kl": jnp.minimum(step / self.options.kl_steps, 1), "ending": 0}
+
+    def optimiser(self, rate: optax.Schedule, steps_per_epoch: int) -> optax.GradientTransformation:
+        return optax.adam(rate, b1=0.9, b2=0.99, eps=1e-9)
+
+    def continuation(self, params: Params, reading: Array, beams: int, steps: int) -> tuple[StepFunction, Any]:
+        model, is_real = Tcvae(params, self.options.heads, self.compute), reading[None] != NOTHING
+        states, read = model.stack(self._embed(model, reading[None], missing=1), is_real[:, :, None])
+        prior = model.prior(states, is_real)
+        layers = jax.tree.map(lambda array: jnp.pad(array, [*[(0, 0)] * 3, (0, steps * beams), (0, 0)]), read)
+
+        def step(cache: _Cache, tokens: Array, lineage: Array, index: Array) -> tuple[Array, Array, _Cache]:
+            mask = jnp.concatenate([cache.is_real[:, :, None].repeat(beams, axis=2), ancestors(lineage, index)], -1)
+            x = model.embed(tokens, jnp.zeros_like(tokens), jnp.full_like(tokens, index))
+            states, layers = model.stack(x, mask, cache=cache.layers, slot=reading.shape[-1] + index * beams)
+            return model.logits(states, cache.latents), tokens, cache._replace(layers=layers)
+
+        return step, jax.tree.map(lambda array: array[0], _Cache(layers, is_real, prior, prior.mean))
+
+    def for_writing(self, cache: _Cache, seeds: Array) -> _Cache:
+        return cache._replace(latents=cache.prior.draw(seeds))
+
+    def _embed(self, model: Tcvae, ids: Array, missing: int) -> Array:
+        """`ids` lacks the story's last `missing` sentences."""
+        opens, slots = ids == self.tokenizer.start, jnp.arange(ids.shape[-1])
+        before_ending = opens.sum(axis=-1, keepdims=True) - opens.cumsum(axis=-1) + missing
+        return model.embed(ids, before_ending, slots - jax.lax.cummax(slots * opens, axis=ids.ndim - 1))
+
+    def pairs(self, stories: Sequence[Story]) -> Pairs:
+        return Pairs.of(stories, self.tokenizer, opening=[self.tokenizer.start], closing=[self.tokenizer.end])
+
+    def cpu_micro_batch(self, examples: Pairs) -> int:
+        return stories_for_a_cpu(len(examples), len(examples.contexts.values) + len(examples.endings.values))
+
+    def flops(self, batch: TcvaeBatch) -> float:
+        width, tokens = self.options.width, np.count_nonzero(batch.ids != NOTHING)
+        passes = 2 * (8 * self.options.layers + 2) * width**2 + 2 * self.options.word_width * width
+        output = width * (width + len(self.tokenizer))
+        return 6.0 * (passes * tokens + output * np.count_nonzero(batch.labels.targets != NOTHING))
+
+
+FAMILY = TcvaeFamily

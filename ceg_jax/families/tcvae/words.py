@@ -1,0 +1,46 @@
+"""Words without case, split as in the Penn Treebank. Each is written in its commonest spelling."""
+
+import collections
+import re
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+import tokenizers
+
+from ceg_jax.batching.words import WordTokenizer
+
+_CLITIC = r"(?:n't|'(?:s|re|ve|ll|d|m))\b"
+_WORD = re.compile(rf"\w+(?=n't\b)|(?<=\w){_CLITIC}|\w+(?:(?<=\d)[.,:]\d\w*)*|\S", re.IGNORECASE)
+_BEFORE_CLITIC = re.compile(rf" (?={_CLITIC})", re.IGNORECASE)
+_FIRST_LETTER = re.compile(r"\w")
+
+
+class CaselessTokenizer(WordTokenizer):
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        super().__init__(backend)
+        self._ids = {word.lower(): id for word, id in backend.get_vocab().items() if word not in self.SPECIAL_TOKENS}
+
+    @staticmethod
+    def words(text: str) -> list[str]:
+        return _WORD.findall(text.replace("\u2019", "'"))
+
+    @classmethod
+    def of(cls, texts: Iterable[str], size: int) -> Self:
+        """A sentence's first word has its capital by rule, so its spelling counts only where there is no other."""
+        counts, inside = collections.Counter[str](), collections.Counter[str]()
+        for words in map(cls.words, texts):
+            counts.update(map(str.lower, words))
+            inside.update(words[1:])
+        spellings = {word.lower(): word for word, _ in reversed(inside.most_common())}
+        return cls.of_words(spellings.get(word, word) for word, _ in counts.most_common(size - len(cls.SPECIAL_TOKENS)))
+
+    def id_of_word(self, word: str) -> int:
+        return self._ids.get(word.lower(), -1)
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        unknown = self.id_of(self.UNKNOWN)
+        return [[self._ids.get(word.lower(), unknown) for word in self.words(text)] for text in texts]
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        texts = (_BEFORE_CLITIC.sub("", text) for text in super().decode(sequences))
+        return [_FIRST_LETTER.sub(lambda letter: letter[0].upper(), text, count=1) for text in texts]

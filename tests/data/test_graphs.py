@@ -1,0 +1,132 @@
+"""ConceptNet and word vectors, in the forms that people have them."""
+
+import gzip
+
+import numpy as np
+import pytest
+
+from ceg_jax import UserError
+from ceg_jax.data import graphs
+from ceg_jax.data.graphs import RELATIONS, read_graph
+from ceg_jax.data.word_vectors import read_word_vectors
+
+EDGES = [("dog", "isa", "pet"), ("null", "relatedto", "nothing"), ("source", "relatedto", "end")]
+
+
+def assertion(relation, head, tail):
+    return f'/a/[/r/{relation}/,{head}/,{tail}/]\t/r/{relation}\t{head}\t{tail}\t{{"dataset": "/d/x", "weight": 1.0}}\n'
+
+
+OFFICIAL = "".join(
+    assertion(*edge)
+    for edge in [
+        *[("Antonym", "/c/de/hund/n", "/c/de/katze")] * 60,
+        ("ExternalURL", "/c/en/dog", "http://example.org/dog"),
+        ("IsA", "/c/en/dog/n/wn/animal", "/c/en/pet"),
+        ("IsA", "/c/en/dog", "/c/en/pet/n"),
+        ("IsA", "/c/en/hot_dog", "/c/en/food"),
+        ("RelatedTo", "/c/en/null", "/c/en/nothing"),
+        ("RelatedTo", "/c/en/source", "/c/en/end"),
+        ("Synonym", "/c/en/dog", "/c/fr/chien"),
+    ]
+)
+
+
+def edges(tmp_path, content, name="graph.txt"):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    graph = read_graph(str(tmp_path / name))
+    return [(graph.words[head], RELATIONS[relation], graph.words[tail]) for head, relation, tail in graph.triples]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        OFFICIAL,
+        "dog\tIsA\tpet\t2\nnull\tRelatedTo\tnothing\t1\nsource\tRelatedTo\tend\t1\ndog\tIsA\tgood pet\t1",
+        "dog /r/IsA pet\n\nnull  /r/RelatedTo nothing \nsource /r/RelatedTo end\n",
+        "IsA\tdog\tpet\t1\nRelatedTo\tnull\tnothing\t1\nRelatedTo\tsource\tend\t1\n",
+        "\ufeffMy graph;;\r\n;;\r\nTail;Head;Relation\r\nPet;Dog;is_a\r\n;;\r\n"
+        '"nothing";NULL;RELATED TO\r\nend;source;relatedto',
+        ",head,relation,tail\n0,dog,IsA,pet\n1,null,RelatedTo,nothing\n,head,relation,tail\n2,source,RelatedTo,end\n",
+        "source,RelatedTo,end\ndog,IsA,pet,\nnull,RelatedTo,nothing",
+        "source,head,relation,tail\nwiki,dog,IsA,pet\nwiki,null,RelatedTo,nothing\nwiki,source,RelatedTo,end",
+    ],
+    ids=["official", "weights", "spaces", "relation first", "spreadsheet", "pandas", "ragged", "provenance"],
+)
+def test_every_layout_gives_the_same_edges(tmp_path, warnings, content):
+    assert edges(tmp_path, content) == EDGES
+    assert not warnings()
+
+
+def test_a_gzipped_file_is_read_and_a_cut_one_refused(tmp_path):
+    packed = gzip.compress(OFFICIAL.encode())
+    assert edges(tmp_path, packed, "assertions.csv.gz") == EDGES
+    with pytest.raises(UserError, match="cut short"):
+        edges(tmp_path, packed[:-20], "assertions.csv.gz")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "not a graph"),
+        ("Once there was a dog.\n", "not a graph"),
+        ("dog,pet,IsA\n", "which cell is the head"),
+        ("dog IsA pet\ndog IsA good pet\n", "row 2: the row has 4 cells"),
+        ("dog\tIsA\tpet\ncat\tIsA\n", "row 2: the row has 2 cells"),
+        ("head,relation,tail\n0,dog,IsA,pet\n", "do not match the header"),
+        ("head,relation,tail\ndog,IsA,pet\ntail,relation,head\npet,IsA,cat\n", "row 3: this is another header"),
+        ("hot dog\tIsA\tfood\n", "no edge between two single"),
+    ],
+)
+def test_what_is_unclear_is_refused(tmp_path, content, message):
+    with pytest.raises(UserError, match=message):
+        edges(tmp_path, content)
+
+
+def test_unknown_relations_are_counted(tmp_path, warnings):
+    assert edges(tmp_path, "cat,Chases,mouse\ndog,IsA,pet\ndog,Chases,cat\n") == EDGES[:1]
+    assert "2 rows are left out" in warnings() and "'Chases'" in warnings()
+
+
+def test_a_large_graph_is_cached_by_its_content(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(graphs, "CACHED_FROM_BYTES", 0)
+    assert edges(tmp_path, "cat,IsA,pet") != edges(tmp_path, "dog,IsA,pet")
+    with monkeypatch.context() as patch:
+        patch.delattr(graphs, "streamed_lines")
+        assert edges(tmp_path, "dog,IsA,pet", "moved.txt") == EDGES[:1]
+    for file in (tmp_path / "cache").rglob("*.safetensors"):
+        file.write_bytes(file.read_bytes()[:-3])
+    assert edges(tmp_path, "dog,IsA,pet") == EDGES[:1]
+
+
+def test_the_released_triples_are_read_whole(shared):
+    path = shared / "data/conceptnet/ie_ga_triples.txt"
+    rows = {tuple(line.lower().split()) for line in path.read_text().splitlines()}
+    assert len(read_graph(str(path)).triples) == sum(head.isalpha() and tail.isalpha() for head, _, tail in rows)
+
+
+def vectors(tmp_path, content):
+    (tmp_path / "glove.txt").write_text(content)
+    return dict(read_word_vectors(str(tmp_path / "glove.txt"), 2, {"dog", "."}.__contains__))
+
+
+@pytest.mark.parametrize("header", ["", "3 2\n"])
+def test_word_vectors_are_read_for_the_words_that_are_wanted(tmp_path, header):
+    found = vectors(tmp_path, f"{header}cat 1 2\n. . . 3 4\n\ndog -0.5 1e-1 \r\n")
+    assert list(found) == ["dog"]
+    np.testing.assert_allclose(found["dog"], [-0.5, 0.1])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no word vectors"),
+        ("dog 1 2 3", "followed by 3 values"),
+        ("cat 1 2\ndog 1", "row 2"),
+        ("dog 0,5 nan", "row 1"),
+    ],
+)
+def test_wrong_word_vectors_are_refused(tmp_path, content, message):
+    with pytest.raises(UserError, match=message):
+        vectors(tmp_path, content)

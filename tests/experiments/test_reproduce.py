@@ -1,0 +1,76 @@
+"""`ceg reproduce`."""
+
+import contextlib
+import csv
+import io
+import shutil
+
+import pytest
+
+from ceg_jax import UserError
+from ceg_jax.cli import launching, main
+from ceg_jax.experiments import machine
+from ceg_jax.experiments.reproduction import PAPER, plan_reproduction
+from ceg_jax.experiments.roofline import Rates
+from tests import tiny
+
+
+def test_twelve_systems_share_one_teacher_and_each_gets_the_keys_that_it_reads(tmp_path):
+    overrides = {"data.graph": "sample", "joint.epochs": "2", "gpt2.joint.epochs": "1", "model.width": "64"}
+    labelling, *works = plan_reproduction(list(PAPER["systems"]), 2, overrides, tmp_path)
+    assert labelling.launches[0].variant is None and len(works) == 12
+    given = {work.planned.variant: work.planned.overrides for work in works}
+    assert given["ceg"] == {"joint.epochs": "2"} and given["gpt2"] == {"joint.epochs": "1"}
+    assert given["iega"] == {"data.graph": "sample", "joint.epochs": "2", "model.width": "64"}
+    assert [launch.workdir for launch in works[0].launches] == [tmp_path / "ceg" / f"seed-{n}" for n in (44, 45)]
+
+
+@pytest.mark.parametrize(
+    ("systems", "overrides", "message"),
+    [
+        (["bert"], {}, "no system 'bert'"),
+        (["grf"], {"model.hopz": "1"}, "Did you mean model.hops"),
+        (["grf"], {"gtp2.joint.epochs": "1"}, "no config key gtp2"),
+        (["grf"], {"model.family": "gpt2"}, "its own model.family"),
+    ],
+)
+def test_a_mistake_is_refused(tmp_path, systems, overrides, message):
+    with pytest.raises(UserError, match=message):
+        plan_reproduction(systems, 1, overrides, tmp_path)
+
+
+@pytest.mark.long
+def test_it_says_the_cost_trains_every_family_continues_and_writes_the_tables(ceg, world, tmp_path, monkeypatch):
+    calls = []
+
+    def call(arguments):
+        calls.append(arguments[0])
+        with contextlib.redirect_stdout(io.StringIO()):
+            return main(arguments), False
+
+    monkeypatch.setattr(launching, "call", call)  # in this process, which shares what it compiles
+    monkeypatch.setattr(machine, "_measured_rates", lambda compute: Rates(1e11, 1e10, 1e9))
+    gpt2, root = tiny.write_gpt2(tmp_path / "gpt2"), tmp_path / "paper"
+    changes = {"gpt2.model.pretrained": gpt2, "grf.model.pretrained": gpt2, "data.graph": world.root / "graph.txt"}
+    changes |= {"model.width": 16, "model.word_width": 8, "model.layers": 1, "joint.batch_size": 4}
+    settings = world.settings(changes | {"joint.epochs": 2, "teacher.epochs": 1, "decode.beams": 1})
+    command = ["reproduce", f"--workdir={root}", *settings]
+
+    def table(name):
+        return {row.get("system") or row["System"]: row for row in csv.DictReader((root / "tables" / name).open())}
+
+    status, output, log = ceg(*command, "--systems=ceg,seq2seq,iega,tcvae,gpt2,grf,no_joint")
+    assert status == 0, log
+    assert calls == ["plan"] * 8 + ["train"] * 8 and output.index("In all, at least") < output.index("BLEU-1")
+    assert list(table("main.csv"))[:6] == ["CEG", "Seq2Seq", "IE+GA", "T-CVAE", "GPT-2", "GRF"]
+    assert list(table("joint.csv")) == ["CEG", "CEG without joint training"]
+    assert {row["Stories read"] for row in table("training.csv").values()} == {"8"}
+    assert "±" in (root / "tables/main.md").read_text() and "T-CVAE" in (root / "report.html").read_text()
+    assert r"\input{joint}" in (root / "tables/all.tex").read_text()
+
+    shutil.rmtree(root / "seq2seq/seed-44/test")
+    calls.clear()
+    status, _, log = ceg(*command, "--systems=seq2seq", "--seeds=2")
+    assert status == 0 and calls == ["train"] * 2 and log.count("Training the joint model") == 1
+    assert table("main.csv")["Seq2Seq"]["seeds"] == "2" and not (root / "tables/joint.csv").exists()
+    assert ceg(*command, "--systems=seq2seq")[0] == 0 and table("main.csv")["Seq2Seq"]["seeds"] == "1"

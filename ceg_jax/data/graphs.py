@@ -42,6 +42,7 @@ CACHED_FROM_BYTES = 2_000_000
 
 _NUMBERS = {name: number for number, name in enumerate(RELATIONS)}
 _HEADS, _TAILS = {"head", "start", "subject", "source"}, {"tail", "end", "object", "target"}
+_KINDS = {"relation", "relations", "rel", "predicate", "label", "type", "edge"}  # the mark of a header
 _SEARCHED_LINES = 50
 _WORD = re.compile(r"(?:/c/en/([^\W\d_]+)(?:/.*)?|([^\W\d_]+))")
 
@@ -149,9 +150,10 @@ def _layout(lines: Sequence[tuple[int, str]], path: Place) -> _Layout:
     else:
         is_label = cells[0].strip('" ').startswith("/a/") or (cells[0].strip('" ').isdecimal() and len(cells) > 3)
         first = int(is_label)  # ConceptNet's name for the edge, or a row's number
-        if column > first + 1 or len(cells) < first + 3:
+        is_named = any(column_key(cell) in _KINDS for above in rows.values() for cell in above[column : column + 1])
+        if is_named or column > first + 1 or len(cells) < first + 3:
             raise UserError(
-                f"{path}, row {first_row}: it is not clear which cell is the head. Add a header that names the "
+                f"{path}, row {first_row}: it is not clear which cell is the head. Give it a header that names the "
                 "columns head, relation and tail."
             )
         head, tail = (n for n in range(first, first + 3) if n != column)

@@ -1,6 +1,7 @@
 """Word vectors in GloVe's text format: on each line a word and its numbers, with spaces between."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from ceg_jax import storage
 from ceg_jax.data.streams import streamed_lines
 from ceg_jax.errors import UserError
+
+_NUMBER = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?")
 
 
 def read_word_vectors(name: str, width: int, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, np.ndarray]]:
@@ -22,15 +25,15 @@ def read_word_vectors(name: str, width: int, is_wanted: Callable[[str], bool]) -
             "Each line must be a word and that many numbers, with spaces between."
         )
     for number, line in itertools.chain([first], lines):
-        # From the right, since a few of GloVe's own words have spaces.
-        if is_wanted(line.split(None, 1)[0]) and is_wanted((cells := line.strip().rsplit(None, width))[0]):
-            try:
-                vector = np.array(cells[1:], np.float32)
-            except ValueError:
-                vector = np.zeros(0, np.float32)
-            if len(vector) != width or not np.isfinite(vector).all():
-                raise UserError(f"{path}, row {number}: {cells[0]!r} is not followed by {width} finite numbers.")
-            yield cells[0], vector
+        if not is_wanted(line.split(None, 1)[0]):
+            continue
+        word, *cells = line.split()
+        if len(cells) > width and not _NUMBER.fullmatch(cells[0]):  # a few of GloVe's own words have spaces
+            continue
+        vector = np.array(cells if all(map(_NUMBER.fullmatch, cells)) else [], np.float32)
+        if len(vector) != width or not np.isfinite(vector).all():
+            raise UserError(f"{path}, row {number}: {word!r} is not followed by {width} finite numbers.")
+        yield word, vector
 
 
 def _is_header(line: tuple[int, str]) -> bool:

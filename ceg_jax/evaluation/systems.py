@@ -29,7 +29,7 @@ class Location:
 
     @property
     def is_unfinished(self) -> bool:
-        return self.is_run and not (self.path / "test" / "metrics.json").is_file()
+        return any(run.is_run and not (run.path / "test" / "metrics.json").is_file() for run in self.runs)
 
     @property
     def runs(self) -> list["Location"]:

@@ -25,7 +25,7 @@ from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.decoding.search import StepFunction, recurrent
 from ceg_jax.errors import UserError
 from ceg_jax.families.base import Family, Inputs, Plan
-from ceg_jax.families.registry import name_of
+from ceg_jax.families.registry import SHIPPED_FAMILIES, name_of
 from ceg_jax.families.saved import load_spec
 from ceg_jax.families.simple_writer import ROUNDING, SimpleWriter, score_endings
 from ceg_jax.nn.compute import Compute
@@ -125,7 +125,8 @@ class SimpleFamily(Family):
     @classmethod
     def _continuing(cls, settings: Settings) -> Self:
         start = load_spec(storage.locate(settings.joint.init))
-        if not (isinstance(start, SimpleFamily) and issubclass(cls, type(start))):
+        may_extend = issubclass(cls, type(start)) and name_of(cls) not in SHIPPED_FAMILIES  # a user's own subclass
+        if not (isinstance(start, SimpleFamily) and (type(start) is cls or may_extend)):
             raise UserError(f"joint.init is a model of {name_of(type(start))}, and model.family is {name_of(cls)}.")
         spec = cls(**vars(start) | {"options": settings.options})
         if spec.param_shapes() != start.param_shapes():

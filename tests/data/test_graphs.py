@@ -71,6 +71,8 @@ def test_a_gzipped_file_is_read_and_a_cut_one_refused(tmp_path):
         ("", "not a graph"),
         ("Once there was a dog.\n", "not a graph"),
         ("dog,pet,IsA\n", "which cell is the head"),
+        ("to,relation,from\npet,IsA,dog\n", "which cell is the head"),
+        ("relation,lang,word1,word2\nIsA,en,dog,pet\n", "which cell is the head"),
         ("dog IsA pet\ndog IsA good pet\n", "row 2: the row has 4 cells"),
         ("dog\tIsA\tpet\ncat\tIsA\n", "row 2: the row has 2 cells"),
         ("head,relation,tail\n0,dog,IsA,pet\n", "do not match the header"),
@@ -125,6 +127,7 @@ def test_word_vectors_are_read_for_the_words_that_are_wanted(tmp_path, header):
         ("dog 1 2 3", "followed by 3 values"),
         ("cat 1 2\ndog 1", "row 2"),
         ("dog 0,5 nan", "row 1"),
+        ("cat 1 2\ndog 1 2 3", "row 2"),
     ],
 )
 def test_wrong_word_vectors_are_refused(tmp_path, content, message):

@@ -190,5 +190,10 @@ def test_a_folder_of_seeds_is_one_system_whose_interval_covers_the_seeds(ceg, wr
     assert [float(row[key]) for key in ("seeds", "bleu_1", "bleu_1_low", "bleu_1_high")] == [2, 50, 0, 100]
     ceg("report", "ceg", "--output=page.html")
     assert "first seed" in (page := Path("page.html").read_text()) and RIGHT in page and WRONG not in page
+    for seed in (9, 10):
+        settings = {"seed": seed, "mesh.fsdp": seed, "joint.epochs": seed}
+        Path(f"ceg/seed-{seed}/config.json").write_text(json.dumps({"format_version": 2, "settings": settings}))
+    assert "but differ in joint.epochs.\n" in ceg("compare", "ceg").err
     write_run("ceg/seed-11")
+    assert "only its curves" in ceg("report", "ceg", "--output=page.html").err
     assert "seed-11 has no test/metrics.json" in ceg("compare", "ceg", status=2).err

@@ -92,8 +92,9 @@ def test_a_gate_opens_on_the_concepts_that_the_ending_uses(family, run):
     if family != "grf":
         pytest.skip("it has no gate")
     model, spec = load_model(run / "model"), load_spec(run / "model")
-    outcome = jax.jit(spec.outcome)(model.params, model.batch(tiny.STORIES))
-    assert outcome.is_target.sum() == 4
+    outcome = jax.jit(spec.outcome)(model.params, batch := model.batch(tiny.STORIES))
+    targets = map(spec.tokenizer.token, batch.text.labels.targets[outcome.is_target])
+    assert sorted(targets) == [" crowd", " friend", " gum", " house", " window"]
     assert outcome.gates[outcome.is_target].min() > 0 > outcome.gates[outcome.is_gated & ~outcome.is_target].max()
 
 

@@ -99,6 +99,11 @@ def test_tcvaes_words_have_no_case_and_get_it_back():
     tokenizer = CaselessTokenizer.of(texts, 100)
     assert tokenizer.words(texts[0]) == ["Then", "I", "ca", "n't", "see", "Tom", "'s", "3.5", "dogs", "."]
     assert tokenizer.decode(tokenizer.encode([texts[0].upper(), "tom didn't see."])) == [texts[0], "Tom didn't see."]
+    tokenizer, text = (
+        CaselessTokenizer.of(["Zed ran.", "At 5 o'clock the boys' dog saw it."], 100),
+        "The boys' dog saw Zed.",
+    )
+    assert tokenizer.decode(tokenizer.encode([text, "5 o'clock"])) == [text, "5 o'clock"]
 
 
 @pytest.mark.parametrize("config", ["seq2seq", "iega", "tcvae"])

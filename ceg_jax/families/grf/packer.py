@@ -72,10 +72,11 @@ class GrfPacker(PairPacker):
         slots = np.argsort(~own, axis=-1, kind="stable")[..., : room.ending]
         lengths = self._lengths[0][table][..., None]
         repeats = np.where(np.arange(room.ending) == lengths, np.maximum(PADDED_CONTEXT - lengths, 0), 1)
+        steps = min(self._steps, room.labels)  # so that one long ending slows only its own step
         return GrfBatch(
             text=text,
             subgraphs=Subgraph(*(padded(part, table, self._nodes) for part in examples.subgraphs)),
             slots=slots.astype(np.int32),
             repeats=(repeats * np.take_along_axis(own, slots, axis=-1)).astype(np.float32),
-            endings=np.minimum(lengths + 1 + np.arange(self._steps), room.ending - 1).astype(np.int32),
+            endings=np.minimum(lengths + 1 + np.arange(steps), room.ending - 1).astype(np.int32),
         )

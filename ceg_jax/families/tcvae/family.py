@@ -89,7 +89,7 @@ class TcvaeFamily(VectorFamily):
         }
 
     def weights(self, step: Any) -> dict[str, Any]:
-        """`ending` is a part of `reconstruction`, logged a token as in the other families."""
+        """`ending` is a part of `reconstruction`, and is only logged."""
         reconstruction = 1 / PADDED_STORY if self.options.follows == "code" else 1
         return {"reconstruction": reconstruction, "kl": jnp.minimum(step / self.options.kl_steps, 1), "ending": 0}
 

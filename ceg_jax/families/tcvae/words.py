@@ -10,8 +10,8 @@ import tokenizers
 from ceg_jax.batching.words import WordTokenizer
 
 _CLITIC = r"(?:n't|'(?:s|re|ve|ll|d|m))\b"
-_WORD = re.compile(rf"\w+(?=n't\b)|(?<=\w){_CLITIC}|\w+(?:(?<=\d)[.,:]\d\w*)*|\S", re.IGNORECASE)
-_BEFORE_CLITIC = re.compile(rf" (?={_CLITIC})", re.IGNORECASE)
+_WORD = re.compile(rf"\w+(?=n't\b)|(?<=\w){_CLITIC}|\w+(?:(?<=\d)[.,:]\d\w*|(?!{_CLITIC})'\w+)*|\S", re.IGNORECASE)
+_BEFORE_CLITIC = re.compile(rf" (?={_CLITIC})|(?<=s) (?=' )", re.IGNORECASE)
 _FIRST_LETTER = re.compile(r"\w")
 
 
@@ -27,12 +27,13 @@ class CaselessTokenizer(WordTokenizer):
     @classmethod
     def of(cls, texts: Iterable[str], size: int) -> Self:
         """A sentence's first word has its capital by rule, so its spelling counts only where there is no other."""
-        counts, inside = collections.Counter[str](), collections.Counter[str]()
+        counts, firsts, inside = (collections.Counter[str]() for _ in range(3))
         for words in map(cls.words, texts):
             counts.update(map(str.lower, words))
+            firsts.update(words[:1])
             inside.update(words[1:])
-        spellings = {word.lower(): word for word, _ in reversed(inside.most_common())}
-        return cls.of_words(spellings.get(word, word) for word, _ in counts.most_common(size - len(cls.SPECIAL_TOKENS)))
+        spellings = {word.lower(): word for word, _ in reversed(inside.most_common() + firsts.most_common())}
+        return cls.of_words(spellings[word] for word, _ in counts.most_common(size - len(cls.SPECIAL_TOKENS)))
 
     def id_of_word(self, word: str) -> int:
         return self._ids.get(word.lower(), -1)

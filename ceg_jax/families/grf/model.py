@@ -15,6 +15,7 @@ from ceg_jax.nn.compute import Compute
 from ceg_jax.nn.cpu_hints import computed_once
 from ceg_jax.nn.dense import INITIAL_WEIGHTS, linear
 from ceg_jax.nn.kernels.attention import MASKED
+from ceg_jax.nn.loss import logits_of
 from ceg_jax.nn.products import product
 from ceg_jax.nn.tensors import Params
 
@@ -65,7 +66,7 @@ class Reasoner:
         of_heads, of_tails = (
             product("snw,stw->snt", nodes, d, self.compute, "float32") for d in (for_heads, for_tails)
         )
-        of_relations = self._linear({"kernel": relations.T}, for_relations).swapaxes(1, 2)
+        of_relations = logits_of(for_relations, relations, self.compute).swapaxes(1, 2)
         return computed_once(_rows(of_heads, graph.heads) + _rows(of_relations, graph.relations) + of_tails[:, :, None])
 
     def concepts(self, relevance: Array, graph: Subgraph) -> Array:

@@ -46,7 +46,8 @@ def test_the_run_continues_from_its_checkpoint(ceg, run):
     for part in ("model", "test"):
         shutil.rmtree(run / part)
     status, _, log = ceg(*TRAIN)
-    assert status == 0 and "Continuing the joint model from step 4" in log and "warning" not in log
+    assert status == 0 and "Continuing the joint model from step 4" in log
+    assert log.count("warning") == log.count("are all in lower case")  # as a barely trained model's endings may be
     before, now = (load_model(folder / "model").params["embedding"] for folder in (V1 / "run", run))
     assert (before == now).all()
 

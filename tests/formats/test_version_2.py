@@ -23,6 +23,7 @@ def test_a_saved_model_gives_the_loss_that_it_gave(family):
 def test_a_stopped_run_continues(ceg, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(V2, tmp_path / "v2"))
     status, _, log = ceg("train", "--config=settings.py", "--workdir=run")
-    assert status == 0 and "Continuing the joint model from step 1" in log and "warning" not in log
+    assert status == 0 and "Continuing the joint model from step 1" in log
+    assert log.count("warning") == log.count("are all in lower case")  # as a barely trained model's endings may be
     first, second = (line["loss"] for line in tiny.read_lines(Path("run/joint/metrics.jsonl")))
     assert second < first

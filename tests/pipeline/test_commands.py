@@ -56,7 +56,7 @@ def test_evaluate_gives_the_known_scores_of_grfs_endings(ceg, shared, tmp_path):
         "evaluate", f"--predictions={stories / 'grf_test_endings.txt'}", f"--data={stories}", f"--output={tmp_path}"
     )
     known = "4081 26.0785 10.9456 5.9768 3.5992 9.0135 37.7907 62.2085 76.9441"
-    assert [line.split()[-1] for line in table.splitlines()[2:]] == known.split()
+    assert [line.split()[-1] for line in table.splitlines()[2:] if "lowercased" not in line] == known.split()
 
 
 def test_generate_prints_the_events_by_sentence_and_relation_and_the_ending(ceg, trained):

@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import logging
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,6 +95,7 @@ def _edges(path: Place) -> Iterator[tuple[str, int, str]]:
     lines = streamed_lines(path)
     top = list(itertools.islice(lines, _SEARCHED_LINES))
     layout, unknown = _layout(top, path), collections.Counter[str]()
+    passed_over, example = 0, ""
     (head, relation, tail), needed = layout.columns, max(layout.columns) + 1
     for number, line in itertools.chain((pair for pair in top if pair[0] >= layout.start), lines):
         cells = _cells(line, layout.delimiter)
@@ -116,6 +118,11 @@ def _edges(path: Place) -> Iterator[tuple[str, int, str]]:
                 unknown[cells[relation][:40] if len(unknown) < 100 else "..."] += 1
         elif (start := _word(cells[head])) and (end := _word(cells[tail])):
             yield start, kind, end
+        else:
+            passed_over += 1
+            example = example or f"row {number}: {cells[head][:40]!r} and {cells[tail][:40]!r}"
+    if passed_over:
+        log.info("%s: %s rows do not join two single English words, such as %s.", path, f"{passed_over:,}", example)
     if unknown:
         names = ", ".join(repr(name) for name, _ in unknown.most_common(3))
         log.warning(
@@ -189,5 +196,5 @@ def _relation(cell: str) -> int | None:
 
 
 def _word(cell: str) -> str | None:
-    found = _WORD.fullmatch(cell.strip().strip('"'))
+    found = _WORD.fullmatch(unicodedata.normalize("NFKC", cell).strip().strip('"'))
     return (found[1] or found[2]).lower() if found else None

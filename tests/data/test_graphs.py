@@ -133,3 +133,14 @@ def test_word_vectors_are_read_for_the_words_that_are_wanted(tmp_path, header):
 def test_wrong_word_vectors_are_refused(tmp_path, content, message):
     with pytest.raises(UserError, match=message):
         vectors(tmp_path, content)
+
+
+def test_rows_that_are_not_of_single_words_are_counted(tmp_path, caplog):
+    caplog.set_level("INFO", "ceg_jax")
+    assert edges(tmp_path, "dog,IsA,pet\ncat,IsA,pet.\nguide dog,IsA,dog\n") == EDGES[:1]
+    assert "2 rows do not join two single English words, such as row 2: 'cat' and 'pet.'" in caplog.text
+
+
+def test_a_word_is_the_same_however_its_letters_are_encoded(tmp_path):
+    typed = edges(tmp_path, "\uff44\uff4f\uff47,AtLocation,cafe\u0301")
+    assert typed == edges(tmp_path, "dog,AtLocation,caf\u00e9")

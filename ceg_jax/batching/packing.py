@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from flax import struct
 
-from ceg_jax.batching.ragged import Ragged, spans
+from ceg_jax.batching.ragged import Ragged, ranks_among_equals, spans
 
 Array = Any  # NumPy's on the host, JAX's on a device
 NOTHING = -1  # the sequence, story and label of padding
@@ -63,7 +63,7 @@ class Members:
     @property
     def numbers(self) -> np.ndarray:
         """Each sequence's number in its pack."""
-        return np.arange(len(self.packs)) - self.packs.searchsorted(self.packs)
+        return ranks_among_equals(self.packs)
 
 
 @dataclass(frozen=True)

@@ -62,3 +62,8 @@ def spans(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
     """range(start, start + length) for each pair, end to end."""
     offsets = offsets_of(lengths)
     return (starts - offsets[:-1]).repeat(lengths) + np.arange(offsets[-1])
+
+
+def ranks_among_equals(rising: np.ndarray) -> np.ndarray:
+    """[0, 1, 0, 1, 2] for [3, 3, 7, 7, 7]."""
+    return np.arange(len(rising)) - rising.searchsorted(rising)

@@ -10,6 +10,7 @@ from jax import Array
 from ceg_jax.batching.packing import NOTHING, Labels
 from ceg_jax.errors import UserError
 from ceg_jax.nn.compute import Compute
+from ceg_jax.nn.indexing import take_each
 from ceg_jax.nn.products import product
 
 
@@ -64,8 +65,7 @@ def logits_of(vectors: Array, output_matrix: Array, compute: Compute, dtype: str
 
 def labelled_logits(vectors: Array, labels: Labels, output_matrix: Array, compute: Compute) -> Array:
     """[packs, labels, vocabulary], in the compute type: they are a step's largest array."""
-    slots = vectors.reshape(len(vectors), -1, vectors.shape[-1])
-    labelled = jax.vmap(lambda pack, chosen: pack[chosen])(slots, labels.slots)
+    labelled = take_each(vectors.reshape(len(vectors), -1, vectors.shape[-1]), labels.slots)
     return logits_of(labelled, output_matrix, compute, compute.dtype)
 
 

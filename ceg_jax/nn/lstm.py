@@ -9,6 +9,7 @@ from jax import Array
 
 from ceg_jax.nn.compute import Compute
 from ceg_jax.nn.cpu_hints import computed_once
+from ceg_jax.nn.dense import linear
 from ceg_jax.nn.products import product
 from ceg_jax.nn.tensors import Params
 
@@ -83,4 +84,4 @@ lstm_layer.defvjp(_forward, _backward)
 
 
 def _times(x: Array, matrix: Array, compute: Compute) -> Array:
-    return product("ti,io->to", x.reshape(-1, x.shape[-1]), matrix, compute, "float32").reshape(*x.shape[:-1], -1)
+    return linear({"kernel": matrix}, x, compute)

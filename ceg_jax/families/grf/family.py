@@ -30,6 +30,7 @@ from ceg_jax.families.grf.model import Reasoner, random_params
 from ceg_jax.families.grf.packer import GrfBatch, GrfPacker, GroundedPairs
 from ceg_jax.families.grf.subgraphs import MAX_TRIPLES, SOURCE, TARGET, Concepts, Subgraph, subgraphs
 from ceg_jax.families.with_graph import GraphFamily
+from ceg_jax.nn.indexing import take_each
 from ceg_jax.nn.loss import Term, labelled_logits, token_nats
 from ceg_jax.nn.tensors import Params
 from ceg_jax.settings import Settings
@@ -79,21 +80,21 @@ class GrfFamily(GraphFamily, Gpt2Family):
         states, embedding = self._read(params, batch, key)
         reasoner, labels, layout = self._reasoner(params), batch.text.labels, batch.text.tokens.layout
         graph, repeats, endings = jax.tree.map(_by_story, (batch.subgraphs, batch.repeats, batch.endings))
-        windows = _by_story(_take(states[:, 0], batch.slots))
+        windows = _by_story(take_each(states[:, 0], batch.slots))
         relevance = reasoner.relevance(windows, *reasoner.encode(embedding, graph), graph)
         of_triples = optax.sigmoid_binary_cross_entropy(relevance, reasoner.on_paths(graph)[..., None])
         triple_nats = jnp.sum(of_triples * (graph.heads != NOTHING)[..., None] * repeats[:, None, None])
         concepts = reasoner.concepts(jax.vmap(lambda own, places: own[..., places])(relevance, endings), graph)
 
         # From each story's own arrays to its pack's labels.
-        labelled, owners = labels.targets != NOTHING, _take(layout.stories[:, 0], labels.slots)
+        labelled, owners = labels.targets != NOTHING, take_each(layout.stories[:, 0], labels.slots)
         stories = owners + batch.slots.shape[1] * jnp.arange(len(owners))[:, None]
         matches = (graph.tokens[stories] == labels.targets[..., None]) & labelled[..., None]
-        copied = jnp.sum(concepts[stories, _take(layout.positions[:, 0], labels.slots)] * matches, axis=-1)
+        copied = jnp.sum(concepts[stories, take_each(layout.positions[:, 0], labels.slots)] * matches, axis=-1)
         is_target = (matches & (graph.roles[stories] == TARGET)).any(axis=-1)
         is_gated = labelled & ((owners[..., None] == owners[:, None]) & is_target[:, None]).any(axis=-1)
 
-        gates = reasoner.gate(_take(states[:, 0], labels.slots))
+        gates = reasoner.gate(take_each(states[:, 0], labels.slots))
         share = jax.nn.sigmoid(gates) * is_gated
         written = jnp.exp(-token_nats(labelled_logits(states, labels, embedding, self.compute), labels.targets))
         nats = -jnp.log(jnp.maximum((1 - share) * written + share * copied, LEAST_PROBABILITY)) * labelled
@@ -169,11 +170,6 @@ class GrfFamily(GraphFamily, Gpt2Family):
 
 def _by_story(array: Array) -> Array:
     return jax.lax.collapse(array, 0, 2)
-
-
-def _take(rows: Array, slots: Array) -> Array:
-    """Each pack's own slots."""
-    return jax.vmap(lambda row, chosen: row[chosen])(rows, slots)
 
 
 FAMILY = GrfFamily

@@ -14,6 +14,7 @@ from ceg_jax.families.grf.subgraphs import SOURCE, TARGET, Subgraph
 from ceg_jax.nn.compute import Compute
 from ceg_jax.nn.cpu_hints import computed_once
 from ceg_jax.nn.dense import INITIAL_WEIGHTS, linear
+from ceg_jax.nn.indexing import take_each
 from ceg_jax.nn.kernels.attention import MASKED
 from ceg_jax.nn.loss import logits_of
 from ceg_jax.nn.products import product
@@ -67,7 +68,9 @@ class Reasoner:
             product("snw,stw->snt", nodes, d, self.compute, "float32") for d in (for_heads, for_tails)
         )
         of_relations = logits_of(for_relations, relations, self.compute).swapaxes(1, 2)
-        return computed_once(_rows(of_heads, graph.heads) + _rows(of_relations, graph.relations) + of_tails[:, :, None])
+        return computed_once(
+            take_each(of_heads, graph.heads) + take_each(of_relations, graph.relations) + of_tails[:, :, None]
+        )
 
     def concepts(self, relevance: Array, graph: Subgraph) -> Array:
         """The distribution over the nodes, [S, T, N]."""
@@ -75,7 +78,7 @@ class Reasoner:
         scores = jnp.broadcast_to((graph.roles == SOURCE)[..., None], evidence[:, :, 0].shape).astype(jnp.float32)
         total = jnp.zeros_like(scores)
         for _ in range(self.hops):
-            scores = jnp.where(exists, self.discount * _rows(scores, graph.heads) + evidence, 0).max(axis=2)
+            scores = jnp.where(exists, self.discount * take_each(scores, graph.heads) + evidence, 0).max(axis=2)
             total += scores
         return jax.nn.softmax(jnp.where(graph.roles[:, None] > SOURCE, total.swapaxes(1, 2), MASKED))
 
@@ -96,8 +99,3 @@ class Reasoner:
 
     def _linear(self, layer: Params, x: Array) -> Array:
         return linear(layer, x, self.compute)
-
-
-def _rows(tables: Array, indices: Array) -> Array:
-    """[S, rows, T] by [S, N, K]."""
-    return jax.vmap(lambda table, chosen: table[chosen])(tables, indices)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ceg_jax.batching.packing import NOTHING
-from ceg_jax.batching.ragged import Ragged, offsets_of, spans
+from ceg_jax.batching.ragged import Ragged, offsets_of, ranks_among_equals, spans
 from ceg_jax.data.cache import Arrays, cached
 from ceg_jax.data.fingerprints import fingerprint
 from ceg_jax.families.with_graph import graph_fingerprint
@@ -36,11 +36,8 @@ class Concepts:
 def subgraphs(graph: Arrays, stories: Sequence[Concepts], hops: int) -> Subgraph:
     """Each field is a Ragged, with a sequence for each story."""
 
-    def make() -> Arrays:
-        walker = _Walker(graph, hops)
-        if len(stories) < CACHED_FROM_STORIES:
-            return _joined(list(map(walker.around, stories)))
-        found = []
+    def with_progress() -> Arrays:
+        walker, found = _Walker(graph, hops), []
         with progress("subgraphs", len(stories), "stories") as advance:
             for story in stories:
                 found.append(walker.around(story))
@@ -48,10 +45,10 @@ def subgraphs(graph: Arrays, stories: Sequence[Concepts], hops: int) -> Subgraph
         return _joined(found)
 
     if len(stories) < CACHED_FROM_STORIES:
-        arrays = make()
+        arrays = _joined(list(map(_Walker(graph, hops).around, stories)))
     else:
         inputs = fingerprint([graph_fingerprint(graph), hops, *((s.sources, s.targets) for s in stories)])
-        arrays = cached(f"subgraphs-1-{inputs}", make)
+        arrays = cached(f"subgraphs-1-{inputs}", with_progress)
     return Subgraph(*(Ragged(arrays[name], arrays["offsets"]) for name in Subgraph._fields))
 
 
@@ -84,7 +81,7 @@ class _Walker:
         edges = edges[places[self.tails[edges]] != NOTHING]
         edges = edges[np.argsort(places[self.tails[edges]], kind="stable")]
         tails = places[self.tails[edges]]
-        ranks = np.arange(len(tails)) - tails.searchsorted(tails)
+        ranks = ranks_among_equals(tails)
         kept = np.flatnonzero(ranks < INCOMING)[:MAX_TRIPLES]
         heads, relations = (np.full((len(nodes), INCOMING), NOTHING, dtype) for dtype in (np.int16, np.int8))
         heads[tails[kept], ranks[kept]] = places[self.heads[edges[kept]]]

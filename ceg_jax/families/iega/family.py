@@ -14,7 +14,7 @@ from pydantic import Field
 
 from ceg_jax.batching.packing import NOTHING, round_up
 from ceg_jax.batching.pairs import Pairs
-from ceg_jax.batching.ragged import Ragged, offsets_of
+from ceg_jax.batching.ragged import Ragged, offsets_of, ranks_among_equals
 from ceg_jax.data.cache import Arrays
 from ceg_jax.data.graphs import Graph
 from ceg_jax.data.lemmas import lemma
@@ -106,7 +106,7 @@ class IegaFamily(VectorFamily, GraphFamily):
         triples[:, ::2] = np.array([self.tokenizer.id_of_word(word) for word in graph.words])[triples[:, ::2]]
         triples = triples[(triples >= 0).all(axis=1) & (triples[:, 0] != triples[:, 2])]
         triples = triples[np.lexsort([triples[:, 1], -triples[:, 2], triples[:, 0]])]
-        return {"triples": triples[_ranks(triples[:, 0]) < TRIPLES_A_WORD]}
+        return {"triples": triples[ranks_among_equals(triples[:, 0]) < TRIPLES_A_WORD]}
 
     def pairs(self, stories: Sequence[Story]) -> Pairs:
         return Pairs.of(stories, self.tokenizer, closing=[self.tokenizer.end])
@@ -134,7 +134,7 @@ class IegaFamily(VectorFamily, GraphFamily):
     @functools.cached_property
     def _triples(self) -> np.ndarray:
         triples, table = self.graph["triples"], np.full((len(self.tokenizer), TRIPLES_A_WORD, 2), NOTHING, np.int32)
-        table[triples[:, 0], _ranks(triples[:, 0])] = triples[:, 1:]
+        table[triples[:, 0], ranks_among_equals(triples[:, 0])] = triples[:, 1:]
         return table
 
     def flops(self, batch: IegaBatch) -> float:
@@ -146,11 +146,6 @@ class IegaFamily(VectorFamily, GraphFamily):
             for part in (batch.contexts.words[:, 0], batch.labels.targets, batch.contexts.tails)
         )
         return 6.0 * (encoder * first + decoder * later + words**2 * triples)
-
-
-def _ranks(heads: np.ndarray) -> np.ndarray:
-    """Each one's place among its equals, which stand together."""
-    return np.arange(len(heads)) - heads.searchsorted(heads)
 
 
 FAMILY = IegaFamily

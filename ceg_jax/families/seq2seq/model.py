@@ -78,9 +78,8 @@ class Seq2Seq:
 
     def step(self, memory: Memory, state: DecoderState, ids: Array) -> DecoderState:
         multiply = multiplier(self._matrices(memory), self.compute)
-        return _decoder_step(multiply, stack_biases(self.params["decoder"]), state, (memory.mask, *self._inputs(ids)))[
-            0
-        ]
+        inputs = memory.mask, *self._inputs(ids)
+        return _decoder_step(multiply, stack_biases(self.params["decoder"]), state, inputs)[0]
 
     def logits(self, attended: Array) -> Array:
         return linear(self.params["output"], self._drop(attended, "output"), self.compute)

@@ -22,6 +22,7 @@ from ceg_jax.families.tcvae.packer import TcvaeBatch, TcvaePacker
 from ceg_jax.families.tcvae.words import CaselessTokenizer
 from ceg_jax.families.with_vectors import VectorFamily
 from ceg_jax.nn.attention import KeyValues
+from ceg_jax.nn.indexing import take_each
 from ceg_jax.nn.loss import Term, token_nats
 from ceg_jax.nn.tensors import Params
 from ceg_jax.settings import Size
@@ -79,7 +80,7 @@ class TcvaeFamily(VectorFamily):
             own = jax.random.bits(key, (ids.shape[1], 2), jnp.uint32)
             latents = posterior.draw(own if batch.seeds is None else batch.seeds)
 
-        labelled = jax.vmap(lambda row, slots: row[slots])(states[0], labels.slots)
+        labelled = take_each(states[0], labels.slots)
         nats = token_nats(model.logits(labelled[None], latents)[0], labels.targets).sum(axis=1)
         tokens, is_story = jnp.sum(labels.targets != NOTHING, axis=1), is_real[0, :, 0]
         return {

@@ -9,7 +9,7 @@ from flax import struct
 
 from ceg_jax.batching.batches import Division
 from ceg_jax.batching.packing import NOTHING, Array, Labels, round_up
-from ceg_jax.batching.pairs import PairPacker, Pairs, Room, padded
+from ceg_jax.batching.pairs import PairPacker, Pairs, Room, padded, pooled_labels
 from ceg_jax.batching.ragged import Ragged
 
 
@@ -55,6 +55,4 @@ class TcvaePacker(PairPacker):
             seeds, targets = draws[:, :2], draws[:, 2] % np.maximum(counts, 1)
         is_target = (closes.cumsum(axis=1) - closes == targets[:, None]) & (ids != NOTHING)
         following = np.where(is_target & ~closes, np.roll(ids, -1, axis=1), NOTHING)
-        slots = np.argsort(following == NOTHING, axis=1, kind="stable")[:, : room.labels].astype(np.int32)
-        labels = Labels(slots, np.take_along_axis(following, slots, axis=1))
-        return TcvaeBatch(ids, is_target, targets == counts - 1, labels, seeds)
+        return TcvaeBatch(ids, is_target, targets == counts - 1, pooled_labels(following, 1, room.labels), seeds)

@@ -3,7 +3,6 @@
 import functools
 from typing import cast
 
-import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -15,6 +14,7 @@ from ceg_jax.families.ceg.config import ModelConfig
 from ceg_jax.families.ceg.decoding.continuation import Primed, Prompts, continue_prompts, prime
 from ceg_jax.families.ceg.model import CEG, embed
 from ceg_jax.nn.bart.stacks import Decoder, Encoder, States, same_story
+from ceg_jax.nn.indexing import take_each
 from ceg_jax.nn.loss import logits_of, token_nats
 from ceg_jax.nn.tensors import Params
 
@@ -56,7 +56,7 @@ def _if_remembered(states: Array, config: ModelConfig) -> Array | None:
 
 def repack_states(_: Params, states: tuple[Array, Array], slots: Tokens) -> States:
     """`slots.ids` index the states of `read_prompts`, followed by those of `write_events`."""
-    return States(jax.vmap(lambda pack, chosen: pack[chosen])(jnp.concatenate(states, axis=1), slots.ids), slots.layout)
+    return States(take_each(jnp.concatenate(states, axis=1), slots.ids), slots.layout)
 
 
 def remember_states(params: Params, context: States, events: States, *, config: ModelConfig) -> States:

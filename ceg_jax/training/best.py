@@ -1,6 +1,7 @@
 """Keeping the weights with the best dev score."""
 
 import logging
+import math
 from collections.abc import Iterable, Sequence
 
 from ceg_jax import storage
@@ -16,9 +17,9 @@ class BestWeights:
         self._folder, self._criterion = folder, criterion
 
     def step(self, dev_lines: Sequence[Line], until: float = float("inf")) -> int | None:
-        """The first of the best, up to a step."""
+        """The last of the best, up to a step."""
         lines = [line for line in dev_lines if line["step"] <= until]
-        return max(lines, key=lambda line: line[self._criterion])["step"] if lines else None
+        return max(reversed(lines), key=lambda line: line[self._criterion])["step"] if lines else None
 
     def save(self, step: int, params: Params) -> None:
         write_weights(self._path(step), params)
@@ -31,8 +32,12 @@ class BestWeights:
         best = self.step(dev_lines)
         if best is None or storage.exists(self._path(best)):
             return list(dev_lines)
+        kept = [line for line in dev_lines if storage.exists(self._path(line["step"]))]
+        if max(line[self._criterion] for line in dev_lines) in (line[self._criterion] for line in kept):
+            # Format version 1 kept only the first of a tie.
+            return [line if line in kept else line | {self._criterion: -math.inf} for line in dev_lines]
         log.warning("%s is missing, so the best model is chosen among the others.", self._path(best))
-        return [line for line in dev_lines if storage.exists(self._path(line["step"]))]
+        return kept
 
     def prune(self, dev_lines: Sequence[Line], checkpoints: Iterable[int]) -> None:
         """Keeps today's best, and the best as of each checkpoint that the run may go back to."""

@@ -95,7 +95,7 @@ def test_another_score_can_choose_the_step(job):
     assert [np.array_equal(kept["weight"], weight) for weight in seen] == [False, True]
 
 
-def test_the_first_best_of_four_dev_passes_is_kept(job):
+def test_the_last_best_of_four_dev_passes_is_kept(job):
     scores, seen = iter([1.0, 3.0, 3.0, 2.0]), []
 
     def evaluate(params):
@@ -104,7 +104,7 @@ def test_the_first_best_of_four_dev_passes_is_kept(job):
 
     kept = loop.train(dataclasses.replace(job, evaluate=evaluate, evals_per_epoch=4))
     assert [line["step"] for line in read_lines(job.folder / "metrics.jsonl") if "dev_bleu_1" in line] == [2, 4, 6, 8]
-    assert [np.array_equal(kept["weight"], weight) for weight in seen] == [False, True, False, False]
+    assert [np.array_equal(kept["weight"], weight) for weight in seen] == [False, False, True, False]
 
 
 @pytest.mark.parametrize("ahead", [False, True])

@@ -58,10 +58,11 @@ def _write_labelled(data: str, labelled: str, limit: int | None, path: Path) -> 
     lenders, draw = read_stories(labelled), random.Random(0)
     if not lenders.labelled:
         raise UserError(f"{labelled} has no events.")
-    words = sorted({word for story in lenders.split("all") for event in story.events or () for word in event.split()})
+    lent = [[event or "" for event in story.events] for story in lenders.split("all") if story.events]
+    words = sorted({word for events in lent for event in events for word in event.split()})
     with path.open("w", encoding="utf-8") as file:
-        for story, lender in zip(read_stories(data).split("train")[:limit], itertools.cycle(lenders.split("all"))):
-            events = tuple(" ".join([*draw.choices(words, k=2), *event.split()[2:]]) for event in lender.events or ())
+        for story, own in zip(read_stories(data).split("train")[:limit], itertools.cycle(lent)):
+            events = tuple(" ".join([*draw.choices(words, k=2), *event.split()[2:]]) for event in own)
             file.write(release_line(dataclasses.replace(story, events=events)) + "\n")
 
 

@@ -1,11 +1,13 @@
 """The stories that a benchmark works on, as tokens."""
 
 import argparse
+import dataclasses
 
 import numpy as np
 
+from ceg_jax.data.labels import PAPER_NAMES, events_for
 from ceg_jax.data.relations import PAPER_RELATIONS
-from ceg_jax.data.stories import check_event_counts, read_stories
+from ceg_jax.data.stories import read_stories
 from ceg_jax.errors import UserError
 from ceg_jax.experiments.workload import synthetic
 from ceg_jax.families.ceg.examples import Examples, Text, tokenise
@@ -42,6 +44,7 @@ def from_file(path: str, pretrained: str) -> Examples:
     if not source.labelled:
         raise UserError(f"{path} has no events. A run writes stories that do into labelled/.")
     stories, bart = source.split("all"), Pretrained.open(pretrained)
-    check_event_counts(stories, PAPER_RELATIONS)
-    texts = (Text.of_story(story, PAPER_RELATIONS) for story in stories)
+    labelled = (story for story in stories if story.events is not None)
+    ordered = (dataclasses.replace(story, events=events_for(story, PAPER_NAMES, PAPER_NAMES)) for story in labelled)
+    texts = (Text.of_story(story, PAPER_RELATIONS) for story in ordered)
     return tokenise(texts, bart.tokenizer, bart.bart.max_position_embeddings)

@@ -53,9 +53,10 @@ class StageSettings:
     batch_size: Size
     micro_batch_size: Count
     learning_rate: Annotated[float, Field(ge=1e-12)]  # less moves no float32 weight, and would train nothing
-    schedule: Literal["linear", "constant"]
+    schedule: Literal["linear", "cosine", "constant"]
     warmup_ratio: Annotated[float, Field(ge=0, le=1)]
     clip_norm: Annotated[float, Field(ge=0)]
+    weight_decay: Annotated[float, Field(ge=0)]
     checkpoint_every: Count
 
 
@@ -131,6 +132,12 @@ class Settings:
 
 
 _GROUPS: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(Settings) if dataclasses.is_dataclass(f.type)}
+
+
+def decode_options(values: Mapping[str, Any]) -> DecodeOptions:
+    """From keywords, checked as the `decode.*` keys are."""
+    kinds = {f"decode.{name}": kind for name, kind in typing.get_type_hints(DecodeOptions).items()}
+    return DecodeOptions(**{name: _checked(f"decode.{name}", value, kinds) for name, value in values.items()})
 
 
 def is_harmless(key: str) -> bool:

@@ -5,6 +5,7 @@ import dataclasses
 from ml_collections import ConfigDict, config_dict
 
 from ceg_jax.decoding.options import DecodeOptions
+from ceg_jax.families.ceg.config import Method
 
 
 def get_config() -> ConfigDict:
@@ -17,6 +18,7 @@ def get_config() -> ConfigDict:
                 "memory": "states",
                 "relations": "",
                 "relation_types": "",
+                **dataclasses.asdict(Method()),
                 "dropout": config_dict.placeholder(float),
                 "dtype": "float32",
                 "precision": "default",
@@ -43,6 +45,7 @@ def get_config() -> ConfigDict:
                 "schedule": "linear",
                 "warmup_ratio": 0.06,
                 "clip_norm": 1.0,
+                "weight_decay": 0.0,
                 "checkpoint_every": 5000,
             },
             "joint": {
@@ -55,6 +58,7 @@ def get_config() -> ConfigDict:
                 "schedule": "linear",
                 "warmup_ratio": 0.0,
                 "clip_norm": 0.0,
+                "weight_decay": 0.0,
                 "checkpoint_every": 5000,
                 "evals_per_epoch": 4,
                 "select_by": "bleu_1",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ceg_jax.data.preview import announce, counted
 from ceg_jax.data.records import Story
+from ceg_jax.decoding.options import GIVEN_CHOICES
 from ceg_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -36,7 +37,8 @@ def add_data_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
 def select_stories(args: argparse.Namespace, *, with_endings: bool = True) -> Selection:
     from ceg_jax.data.stories import read_stories
 
-    source = read_stories(args.data, with_endings=with_endings)
+    predicted = getattr(args, "events", None) in GIVEN_CHOICES
+    source = read_stories(args.data, with_endings=with_endings, predicted=predicted)
     split = args.split or ("test" if source.has_splits else "all")
     stories = source.split(split)
     if not stories:

@@ -9,7 +9,14 @@ from typing import Any
 
 from ceg_jax import storage
 from ceg_jax.cli.data_flags import Selection, add_data_flags, select_stories
-from ceg_jax.cli.model_flags import add_cluster_flags, add_decoding_flags, decode_options, open_model, other_way
+from ceg_jax.cli.model_flags import (
+    add_cluster_flags,
+    add_decoding_flags,
+    add_events_flag,
+    decode_options,
+    open_model,
+    other_way,
+)
 from ceg_jax.errors import UserError
 from ceg_jax.run_folder import require_outside_runs
 from ceg_jax.storage import Place
@@ -32,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="beams=4,length_penalty=2",
         help="also write the endings this way, from the same events, into a subfolder; may be repeated",
     )
+    add_events_flag(parser)
     add_decoding_flags(parser)
     add_cluster_flags(parser)
 
@@ -41,6 +49,8 @@ def run(args: argparse.Namespace) -> None:
 
     if args.also and not args.model:
         raise UserError("--also needs --model.")
+    if args.events != "generated" and not args.model:
+        raise UserError("--events needs --model.")
     output = storage.locate(args.output) if args.output else None
     if output:
         require_outside_runs(output)
@@ -86,14 +96,16 @@ def _score_model(args: argparse.Namespace, given: Place | None) -> dict[Place, d
             "The model was trained on these stories of %s, so these scores flatter it. Try --split=test.", args.data
         )
     check_testable(spec, selection.stories)
+    stories = spec.with_events(selection.stories, args.events, options, from_file=True)
     params = load_params(model, spec)
-    settings = (
-        {"model": args.model} | _data_settings(args, selection) | {"dtype": args.dtype, "precision": args.precision}
-    )
+    settings = {"model": args.model} | _data_settings(args, selection)
+    settings |= {"dtype": args.dtype, "precision": args.precision, "events": args.events}
 
     # Named for all that shapes the endings, so that only the same evaluation continues it.
     decoding = {way: dataclasses.replace(ways[way], batch_size=0) for way in ways}
     shaping = [sharding.on_lead(lambda: weights_fingerprint(model)), repr((spec.describe(), spec.compute, decoding))]
+    if args.events != "generated":
+        shaping += [args.events, fingerprint((story.events, story.relations) for story in stories)]
     draft = storage.DRAFT + fingerprint([*shaping, *map(story_fingerprint, selection.stories)])
     output = given or Path(sharding.on_lead(lambda: str(outputs.default_folder(draft))))
     with ExitStack() as stack:
@@ -101,7 +113,7 @@ def _score_model(args: argparse.Namespace, given: Place | None) -> dict[Place, d
         stack.enter_context(deferring_interrupts())
         drafts = {outputs.subfolder(output / draft, way): ways[way] for way in ways}
         try:
-            found = score_model(spec, params, selection.stories, drafts, settings)
+            found = score_model(spec, params, stories, drafts, settings)
         except Stopped:
             log.info(
                 "Stopped, with the work so far saved in %s. Any scores there are from an earlier evaluation. "

@@ -2,16 +2,19 @@
 
 import argparse
 import json
+import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
 
 from ceg_jax import storage
 from ceg_jax.cli.data_flags import add_data_flags, select_stories
-from ceg_jax.cli.model_flags import add_decoding_flags, decode_options, open_model
+from ceg_jax.cli.model_flags import add_decoding_flags, add_events_flag, decode_options, open_model
 from ceg_jax.data.preview import announce, printable
 from ceg_jax.data.records import Prediction
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.tables import render_table
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_data_flags(parser, required=False)
     parser.add_argument("--output", type=storage.locate, metavar="DIR", help="also write predictions.jsonl here")
     parser.add_argument("--explain", action="store_true", help="rank the events by how much the ending needs each")
+    add_events_flag(parser)
     add_decoding_flags(parser)
 
 
@@ -36,8 +40,10 @@ def run(args: argparse.Namespace) -> None:
         if storage.exists(args.output / METRICS):
             raise UserError(f"{args.output} holds an evaluation, whose predictions this would replace. Choose another.")
     options = decode_options(args)
-    stories = select_stories(args, with_endings=False).stories if args.data else [story_from_text(args.story)]
-    if not args.data:
+    if args.data:
+        stories = select_stories(args, with_endings=False).stories
+    else:
+        stories = [story_from_text(args.story)]
         announce("1 story from --story", stories[0])
     spec = open_model(args)
 
@@ -47,7 +53,10 @@ def run(args: argparse.Namespace) -> None:
     from ceg_jax.pipeline import outputs
 
     check_contexts(spec, stories)
-    if args.explain and not spec.relations:
+    if args.events == "generated" and spec.relations and any(story.events for story in stories):
+        log.warning("The events in %s are not read: the model infers its own. --events=given reads them.", args.data)
+    stories = spec.with_events(stories, args.events, options, from_file=True)
+    if args.explain and (args.events == "none" or not spec.relations):
         raise UserError(f"{args.model} reads no events, so there is nothing to explain.")
     model = spec, load_params(storage.locate(args.model), spec), options, len(stories)
     results = (

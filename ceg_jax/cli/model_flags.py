@@ -6,7 +6,7 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from ceg_jax import storage
-from ceg_jax.decoding.options import DecodeOptions
+from ceg_jax.decoding.options import EVENT_CHOICES, DecodeOptions
 from ceg_jax.errors import UserError
 from ceg_jax.nn.compute import DTYPES, PRECISIONS, Compute
 
@@ -31,6 +31,15 @@ def add_decoding_flags(parser: argparse.ArgumentParser, *, events_only: bool = F
     group.add_argument("--dtype", choices=DTYPES, default="float32", help="the type to compute in (%(default)s)")
     group.add_argument(
         "--precision", choices=PRECISIONS, default="default", help="JAX's matmul precision (%(default)s)"
+    )
+
+
+def add_events_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--events",
+        choices=EVENT_CHOICES,
+        default="generated",
+        help="what the ending reads: the model's own events, the data's, another story's, or none (%(default)s)",
     )
 
 

@@ -32,6 +32,13 @@ class Record:
         self._check_characters(key, "".join(value))
         return tuple(value)
 
+    def texts_or_nulls(self, key: str) -> tuple[str | None, ...]:
+        value = self._value(key)
+        if not isinstance(value, list) or not set(map(type, value)) <= {str, type(None)}:
+            raise self._wrong(key, "a list of texts")
+        self._check_characters(key, "".join(filter(None, value)))
+        return tuple(value)
+
     def integer(self, key: str) -> int:
         value = self._value(key)
         if type(value) not in (int, float) or value % 1 != 0:  # pandas writes 2 as 2.0

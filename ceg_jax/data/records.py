@@ -12,12 +12,19 @@ SENTENCE_SLOT = "<sentence>"
 class Story:
     context: tuple[str, ...]
     ending: str | None = None
-    events: tuple[str, ...] | None = None  # by sentence, then relation
+    events: tuple[str | None, ...] | None = None  # by sentence, then relation; None leaves one to the model
     origin: str = field(default="the story", compare=False)  # "stories.csv, row 3", for messages
+    relations: tuple[str, ...] | None = field(default=None, kw_only=True)  # their names, in the events' order
 
     def __post_init__(self) -> None:
-        if isinstance(self.context, str) or isinstance(self.events, str) or not self.context:
-            raise UserError("A Story takes a tuple of at least one sentence, and a tuple of events if it has any.")
+        if not self.context or any(isinstance(part, str) for part in (self.context, self.events, self.relations)):
+            raise UserError(
+                "A Story takes a tuple of at least one sentence, and tuples of events and relations if it has any."
+            )
+
+    @property
+    def is_labelled(self) -> bool:
+        return self.events is not None and None not in self.events
 
 
 @dataclass(frozen=True, slots=True)

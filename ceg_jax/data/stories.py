@@ -12,7 +12,7 @@ from ceg_jax.data.formats import SPLITS, STORY_COLUMNS, Format, file_format, ide
 from ceg_jax.data.hub import Part, hub_parts, parquet_parts
 from ceg_jax.data.label_counts import require_all
 from ceg_jax.data.misreads import review, without_repeated_endings
-from ceg_jax.data.records import Relation, Story
+from ceg_jax.data.records import Story
 from ceg_jax.data.running_text import whole_story
 from ceg_jax.data.sentences import text_key
 from ceg_jax.data.story_fields import checked_story
@@ -27,7 +27,6 @@ __all__ = [
     "SAMPLE_MARK",
     "SPLITS",
     "StorySource",
-    "check_event_counts",
     "read_stories",
     "release_line",
     "story_from_text",
@@ -57,7 +56,9 @@ class StorySource:
         if not self._all:
             raise UserError(f"{name} holds no stories.")
         self.has_splits = self._own_splits is not None
-        self.labelled = _all_or_none_labelled(self._all)
+        held_out = [stories[split] for split in SPLITS[1:]] if isinstance(stories, Mapping) else []
+        training = stories["train"] if isinstance(stories, Mapping) else stories
+        self.labelled = _all_or_none_labelled([*training, *itertools.chain(*filter(_all_or_none_labelled, held_out))])
 
     def split(self, name: str) -> Sequence[Story]:
         if name == "all":
@@ -74,13 +75,14 @@ class StorySource:
         return splits
 
 
-def read_stories(source: str, *, with_endings: bool = True) -> StorySource:
+def read_stories(source: str, *, with_endings: bool = True, predicted: bool = False) -> StorySource:
     """Reads a file, a folder, a hub data set or "sample".
 
     Without endings, all the sentences of running text are context, and other formats may leave the ending out.
+    With `predicted`, the events of a predictions.jsonl count as its stories' own.
     """
     path, format = identify(str(SAMPLE_FOLDER) if source == "sample" else source)
-    read = _read(source, path, format, with_endings)
+    read = _read(source, path, format, with_endings, predicted)
     stories = without_repeated_endings(list(itertools.chain(*read.values())) if isinstance(read, Mapping) else read)
     review(stories, with_endings=with_endings)
     is_bundled = isinstance(path, Path) and path.resolve().is_relative_to(SAMPLE_FOLDER.resolve())
@@ -101,18 +103,7 @@ def story_from_text(text: str) -> Story:
     return checked_story(whole_story(text, "the typed story").context, None, "the typed story", with_endings=False)
 
 
-def check_event_counts(stories: Iterable[Story], relations: Sequence[Relation]) -> None:
-    """Refuses a labelled story that lacks exactly one event for each sentence and relation."""
-    for story in stories:
-        expected = len(story.context) * len(relations)
-        if story.events is not None and len(story.events) != expected:
-            raise UserError(
-                f"{story.origin}: found {len(story.events)} events, but {len(story.context)} sentences and "
-                f"{len(relations)} relations need {expected}."
-            )
-
-
-def _read(source: str, path: Place, format: Format, with_endings: bool) -> _Splits | Sequence[Story]:
+def _read(source: str, path: Place, format: Format, with_endings: bool, predicted: bool) -> _Splits | Sequence[Story]:
     match format:
         case Format.HUB:
             return _part_stories(hub_parts(source), with_endings)
@@ -120,7 +111,10 @@ def _read(source: str, path: Place, format: Format, with_endings: bool) -> _Spli
             return _part_stories(parquet_parts(path), with_endings)
         case Format.RELEASE_FOLDER:
             files = {split: path / f"{split}.txt" for split in SPLITS}
-            return {split: _counted_stories(file, file_format(file), with_endings) for split, file in files.items()}
+            return {
+                split: _counted_stories(file, file_format(file), with_endings, predicted)
+                for split, file in files.items()
+            }
         case Format.GRF_FOLDER:
             return {split: list(grf_stories(path / split, with_endings)) for split in SPLITS}
         case Format.GRF_SPLIT:
@@ -137,11 +131,11 @@ def _read(source: str, path: Place, format: Format, with_endings: bool) -> _Spli
                 "the two official ROCStories CSVs (spring2016 and winter2017); or Parquet files. To read a single "
                 "file, name the file."
             )
-    return _counted_stories(path, format, with_endings)
+    return _counted_stories(path, format, with_endings, predicted)
 
 
-def _counted_stories(file: Place, format: Format, with_endings: bool) -> list[Story]:
-    stories = file_stories(file, format, with_endings)
+def _counted_stories(file: Place, format: Format, with_endings: bool, predicted: bool) -> list[Story]:
+    stories = file_stories(file, format, with_endings, predicted=predicted)
     require_all(file, len(stories))
     return stories
 
@@ -191,7 +185,7 @@ def _all_or_none_labelled(stories: Sequence[Story]) -> bool:
     unlabelled = next((story for story in stories if story.events is None), None)
     if labelled and unlabelled:
         raise UserError(
-            f"{unlabelled.origin}: this story has no events, but another has ({labelled.origin}). "
-            "Either every story has origin_sentence or none does."
+            f"{unlabelled.origin}: this story has no events, but another has ({labelled.origin}). Either every story "
+            "has origin_sentence or none does; only a folder's dev.txt and test.txt may go without."
         )
     return labelled is not None

@@ -9,7 +9,12 @@ from ceg_jax.errors import UserError
 
 
 def checked_story(
-    context: Sequence[str], ending: str | None, origin: str, with_endings: bool, events: tuple[str, ...] | None = None
+    context: Sequence[str],
+    ending: str | None,
+    origin: str,
+    with_endings: bool,
+    events: tuple[str | None, ...] | None = None,
+    relations: tuple[str, ...] | None = None,
 ) -> Story:
     limits.check_context_size(len(context), origin)
     ending = tidy(ending or "")
@@ -18,8 +23,10 @@ def checked_story(
         raise UserError(f"{origin}: the ending is empty.")
     limits.check_length(ending, limits.MAX_SENTENCE_CHARACTERS, "the ending", origin)
     if events:
-        limits.check_length(max(events, key=len), limits.MAX_EVENT_CHARACTERS, "an event", origin)
-    return Story(sentences, ending or None, events, origin)
+        limits.check_length(
+            max(filter(None, events), key=len, default=""), limits.MAX_EVENT_CHARACTERS, "an event", origin
+        )
+    return Story(sentences, ending or None, events, origin, relations=relations)
 
 
 def checked_sentences(sentences: Sequence[str], origin: str) -> tuple[str, ...]:

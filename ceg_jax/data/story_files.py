@@ -1,12 +1,15 @@
 """The stories in a file of a known format, or in a pair of files: contexts in one, endings in the other."""
 
+import functools
 import itertools
 import json
+import logging
 import re
 from collections.abc import Iterator
 
 from ceg_jax.data.formats import STORY_COLUMNS, Format, endings_file
 from ceg_jax.data.json_lines import read_records
+from ceg_jax.data.labels import relations_of_run
 from ceg_jax.data.lines import filled_lines, read_lines
 from ceg_jax.data.misreads import refuse_habits
 from ceg_jax.data.records import Story
@@ -17,13 +20,15 @@ from ceg_jax.data.tables import DELIMITERS, header_names, read_cells, read_table
 from ceg_jax.errors import UserError
 from ceg_jax.storage import Place
 
+log = logging.getLogger(__name__)
+
 _GRF_START = re.compile(rf'"?\d+"? *([{DELIMITERS}])')
 
 
-def file_stories(path: Place, format: Format, with_endings: bool) -> list[Story]:
+def file_stories(path: Place, format: Format, with_endings: bool, *, predicted: bool = False) -> list[Story]:
     match format:
         case Format.JSON_LINES:
-            return list(_release_stories(path, with_endings))
+            return list(_release_stories(path, with_endings, predicted))
         case Format.TABLE:
             return table_stories(read_table(path, [_story_column(path)]), with_endings)
         case Format.PAIR:
@@ -51,17 +56,31 @@ def grf_stories(folder: Place, with_endings: bool) -> Iterator[Story]:
 
 def release_line(story: Story) -> str:
     """The story as one line of the release's layout, without a line end."""
-    fields = {"story": story.context, "target": story.ending, "origin_sentence": story.events}
+    fields = {
+        "story": story.context,
+        "target": story.ending,
+        "origin_sentence": story.events,
+        "relations": story.relations,
+    }
     return json.dumps({key: value for key, value in fields.items() if value is not None})
 
 
-def _release_stories(path: Place, with_endings: bool) -> Iterator[Story]:
+def _release_stories(path: Place, with_endings: bool, predicted: bool) -> Iterator[Story]:
+    shared, of_run = functools.cache(tuple), functools.cache(relations_of_run)  # one tuple of names for all stories
+    unread = False
     for record in read_records(path):
         context = record.texts("story")
         ending = record.text("target") if with_endings or "target" in record else None
-        # Events stay exactly as the teacher wrote them, even when empty.
-        events = record.texts("origin_sentence") if "origin_sentence" in record else None
-        yield checked_story(context, ending, record.origin, with_endings, events)
+        key = "events" if predicted and record.fields.get("events") else "origin_sentence"
+        if key not in record:
+            if record.fields.get("events") and not unread:
+                unread = True
+                log.warning('%s: "events" is read only with --events=given or shuffled.', record.origin)
+            yield checked_story(context, ending, record.origin, with_endings)
+            continue
+        relations = shared(record.texts("relations")) if "relations" in record else of_run(path.parent)
+        # Events stay exactly as they were written, even when empty.
+        yield checked_story(context, ending, record.origin, with_endings, record.texts_or_nulls(key), relations)
 
 
 def _story_column(path: Place) -> str:

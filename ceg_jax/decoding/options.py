@@ -5,6 +5,9 @@ from typing import Any
 
 from ceg_jax.errors import UserError
 
+GIVEN_CHOICES = ("given", "shuffled")  # under which the data's events are read
+EVENT_CHOICES = ("generated", *GIVEN_CHOICES, "none")
+
 
 def _option(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help})
@@ -22,7 +25,7 @@ class DecodeOptions:
     samples: int = _option(0, "sample this many endings and keep the one of minimum Bayes risk; 0 searches")
     top_p: float = _option(0.9, "sample from the likeliest tokens that hold this much probability")
     temperature: float = _option(1.0, "divides the logits when sampling")
-    seed: int = _option(0, "for sampling")
+    seed: int = _option(0, "for sampling, and for shuffled events")
     batch_size: int = _option(0, "stories decoded at once on each host; 0 is 64 a device, or fewer on a CPU")
     release_positions: bool = _option(False, "reproduce the release's position fault in events")
 

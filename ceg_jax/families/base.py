@@ -19,7 +19,7 @@ from ceg_jax.data.fingerprints import story_fingerprint
 from ceg_jax.data.records import Relation, Story
 from ceg_jax.data.stories import StorySource
 from ceg_jax.decoding.devices import Devices
-from ceg_jax.decoding.options import DecodeOptions
+from ceg_jax.decoding.options import EVENT_CHOICES, GIVEN_CHOICES, DecodeOptions
 from ceg_jax.decoding.writer import Writer
 from ceg_jax.errors import UserError
 from ceg_jax.nn.compute import Compute
@@ -121,6 +121,16 @@ class Family(ABC):
 
     @abstractmethod
     def writer(self, devices: Devices, options: DecodeOptions, batch_size: int) -> Writer: ...
+
+    def with_events(
+        self, stories: Sequence[Story], choice: str, options: DecodeOptions, *, from_file: bool = False
+    ) -> Sequence[Story]:
+        """The stories as its writer takes them under `--events`."""
+        if choice not in EVENT_CHOICES:
+            raise UserError(f"events is {choice!r}; it must be one of {', '.join(EVENT_CHOICES)}.")
+        if choice in GIVEN_CHOICES and not self.relations:
+            raise UserError(f"This model reads no events, so they cannot be {choice}.")
+        return stories
 
     @property
     def writes_endings(self) -> bool:

@@ -47,7 +47,15 @@ class Setup:
             packer, batch_size=stage.batch_size, epochs=stage.epochs, seed=seed, max_steps=stage.max_steps
         )
         rule = functools.partial(spec.optimiser, steps_per_epoch=batches.steps_per_epoch)
-        recipe = Recipe(stage.learning_rate, batches.steps, stage.warmup_ratio, stage.clip_norm, stage.schedule, rule)
+        recipe = Recipe(
+            stage.learning_rate,
+            batches.steps,
+            stage.warmup_ratio,
+            stage.clip_norm,
+            stage.schedule,
+            rule,
+            stage.weight_decay,
+        )
         return cls(spec, stage, mesh, batches, recipe, seed)
 
     def loss(self, params: Params, batch: Any, key: Array) -> Losses:

@@ -8,6 +8,7 @@ import jax
 from jax.sharding import Mesh
 
 from ceg_jax import sharding
+from ceg_jax.data.labels import names_of
 from ceg_jax.data.records import Prediction, Story
 from ceg_jax.decoding.devices import Devices
 from ceg_jax.decoding.options import DecodeOptions
@@ -80,7 +81,7 @@ class Generator:
 
     def _prediction(self, story: Story, chosen: Chosen) -> Prediction:
         ending, events, samples = chosen
-        names = tuple(relation.name for relation in self._spec.relations)
+        names = names_of(self._spec.relations) if events else ()
         return Prediction(story.context, story.ending, ending, names, tuple(events), tuple(samples))
 
     def _each(self, items: Sequence[T], work: Callable[[Sequence[T]], list[Any]], title: str) -> Iterator[Any]:

@@ -94,3 +94,13 @@ def _with_log_total(logits: Array, targets: Array) -> tuple[Array, Array]:
 def token_loss(logits: Array, targets: Array) -> Term:
     """Cross-entropy. `logits` is [..., vocabulary], and a target of -1 is padding."""
     return Term(token_nats(logits, targets).sum(), jnp.sum(targets != NOTHING))
+
+
+def smoothed_loss(logits: Array, targets: Array, smoothing: float) -> Term:
+    """With this share of each target spread over the whole vocabulary, as PyTorch spreads it."""
+    plain = token_loss(logits, targets)
+    if not smoothing:
+        return plain
+    logits = logits.astype(jnp.float32)
+    spread = jnp.where(targets == NOTHING, 0, jax.nn.logsumexp(logits, axis=-1) - logits.mean(axis=-1))
+    return Term((1 - smoothing) * plain.sum + smoothing * spread.sum(), plain.count)

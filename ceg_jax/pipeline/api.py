@@ -1,17 +1,18 @@
 """A saved model, for a notebook or another training loop."""
 
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
 import numpy as np
+from upath import UPath
 
 from ceg_jax import storage
 from ceg_jax.data.records import Prediction, Relation, Story
 from ceg_jax.data.stories import story_from_text
-from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.errors import UserError
 from ceg_jax.families.base import Family
 from ceg_jax.families.generation import Generator, check_contexts
@@ -19,6 +20,7 @@ from ceg_jax.families.saved import load_params, load_spec, save_model
 from ceg_jax.nn.compute import DTYPES, PRECISIONS, Compute
 from ceg_jax.nn.loss import Losses
 from ceg_jax.nn.tensors import Params
+from ceg_jax.settings import decode_options
 
 
 class Model:
@@ -36,16 +38,21 @@ class Model:
     def relations(self) -> tuple[Relation, ...]:
         return self._spec.relations
 
-    def generate(self, stories: str | Story | Sequence[str | Story], **decoding: Any) -> list[Prediction]:
-        """One prediction for each story. A string is a whole context. The keywords are the `decode.*` keys."""
-        given = [stories] if isinstance(stories, str | Story) else stories
-        parsed = [story_from_text(story) if isinstance(story, str) else story for story in given]
+    def generate(
+        self, stories: str | Story | Sequence[str | Story], *, events: str = "generated", **decoding: Any
+    ) -> list[Prediction]:
+        """One prediction for each story. A string is a whole context. The other keywords are the `decode.*` keys."""
+        options, parsed = decode_options(decoding), _stories(stories, texts_too=True)
         check_contexts(self._spec, parsed)
-        return list(Generator(self._spec, self.params, DecodeOptions(**decoding), len(parsed)).predictions(parsed))
+        cued = self._spec.with_events(parsed, events, options)
+        if events == "generated" and any(story.events for story in parsed):
+            advice = 'the model infers its own, unless events="given"' if self.relations else "this model reads none"
+            warnings.warn(f"The stories' events are not read: {advice}.", stacklevel=2)
+        return list(Generator(self._spec, self.params, options, len(cued)).predictions(cued))
 
     def batch(self, stories: Sequence[Story]) -> Any:
         """Packs stories that have their endings, and for CEG their labelled events."""
-        if not stories:
+        if not (stories := _stories(stories, texts_too=False)):
             raise UserError("A batch needs at least one story.")
         return self._spec.packer(self._spec.examples(stories), len(stories)).batch(np.arange(len(stories)))
 
@@ -54,12 +61,30 @@ class Model:
         return Losses(self._spec.loss(params, batch, dropout_key), self._spec.weights(step))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        save_model(storage.locate(folder), self._spec, self.params)
+        save_model(_place(folder), self._spec, self.params)
 
 
 def load_model(folder: str | os.PathLike[str], *, dtype: str = "float32", precision: str = "default") -> Model:
     if dtype not in DTYPES or precision not in PRECISIONS:
         raise UserError(f"dtype is one of {', '.join(DTYPES)}, and precision one of {', '.join(PRECISIONS)}.")
-    place = storage.locate(folder)
+    place = _place(folder)
     spec = load_spec(place).with_compute(Compute(dtype, precision))
     return Model(spec, jax.device_put(load_params(place, spec)))
+
+
+def _stories(given: Any, *, texts_too: bool) -> list[Story]:
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    stories = [story_from_text(story) if texts_too and isinstance(story, str) else story for story in listed]
+    for story in stories:
+        if not isinstance(story, Story):
+            raise UserError(f"A story must be {'a text or ' * texts_too}a Story, not {type(story).__name__}.")
+        optional = (text for text in (story.ending, *(story.events or ())) if text is not None)
+        if not all(isinstance(text, str) for text in (*story.context, *optional)):
+            raise UserError(f"A Story's sentences, ending and events must be texts: {repr(story)[:200]}")
+    return stories
+
+
+def _place(folder: Any) -> storage.Place:
+    if not isinstance(folder, str | os.PathLike | UPath):
+        raise UserError(f"A model's folder must be a path or a URL, not {type(folder).__name__}.")
+    return storage.locate(folder)

@@ -71,6 +71,7 @@ def _run_stages(plan: Plan, run: RunFolder, stop_after: str | None) -> dict[str,
         "sample": plan.source.is_sample,
         "dtype": settings.model.dtype,
         "precision": settings.model.precision,
+        "events": "generated",
     }
     params = load_params(run.model, plan.joint)
     return score_model(plan.joint, params, plan.stories["test"], {run.test: settings.decode}, used)[0]

@@ -56,8 +56,12 @@ def mean_losses(spec: Family, params: Params, stories: Sequence[Story]) -> dict[
 
 def check_testable(spec: Family, stories: Sequence[Story]) -> None:
     check_contexts(spec, stories)
-    if stories[0].events is not None:
+    if _are_labelled(stories):
         spec.examples(stories)
+
+
+def _are_labelled(stories: Sequence[Story]) -> bool:
+    return all(story.is_labelled for story in stories)
 
 
 def score_model(
@@ -76,7 +80,7 @@ def score_model(
         generator.batch_size,
         lambda rest: (list(map(prediction_line, found)) for found in generator.in_several_ways(rest, options, "test")),
     )
-    parity = mean_losses(spec, params, stories) if stories[0].events is not None else {}
+    parity = mean_losses(spec, params, stories) if _are_labelled(stories) else {}
 
     def score(folder: Place) -> dict[str, Any]:
         lines = storage.read_bytes(folder / PREDICTIONS).splitlines()

@@ -20,7 +20,7 @@ def adam(rate: optax.Schedule) -> optax.GradientTransformation:
 
 @dataclass(frozen=True)
 class Recipe:
-    """An update rule, at a rate that rises linearly, and then falls linearly to 0 or stays constant."""
+    """An update rule, at a rate that rises linearly, and then falls to 0 or stays constant."""
 
     learning_rate: float
     steps: int
@@ -28,15 +28,27 @@ class Recipe:
     clip_norm: float = 0.0  # 0 is none
     schedule: str = "linear"
     rule: Callable[[optax.Schedule], optax.GradientTransformation] = adam
+    weight_decay: float = 0.0
 
     def rate(self, updates_done: Any) -> Any:
         peak, warmup = self.learning_rate, round(self.warmup_ratio * self.steps)
-        after = optax.linear_schedule(peak, 0 if self.schedule == "linear" else peak, max(self.steps - warmup, 1))
+        rest = max(self.steps - warmup, 1)
+        after = {
+            "linear": optax.linear_schedule(peak, 0, rest),
+            "cosine": optax.cosine_decay_schedule(peak, rest),
+            "constant": optax.constant_schedule(peak),
+        }[self.schedule]
         return optax.join_schedules([optax.linear_schedule(0, peak, max(warmup, 1)), after], [warmup])(updates_done)
 
     def optimiser(self) -> optax.GradientTransformationExtraArgs:
         clip = optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity()
-        return optax.chain(clip, self.rule(self.rate))
+        if not self.weight_decay:  # so that the state has no entry for it
+            return optax.chain(clip, self.rule(self.rate))
+        # AdamW's decay, after any rule. Biases and the norms' scales are spared.
+        decay = optax.add_decayed_weights(
+            lambda done: -self.weight_decay * self.rate(done), lambda params: jax.tree.map(lambda p: p.ndim > 1, params)
+        )
+        return optax.chain(clip, self.rule(self.rate), decay)
 
 
 @struct.dataclass

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ceg_jax.data.labels import PAPER_NAMES, events_for
 from ceg_jax.data.records import Story
-from ceg_jax.data.relations import PAPER_RELATIONS
-from ceg_jax.data.stories import check_event_counts, read_stories, story_from_text
+from ceg_jax.data.stories import read_stories, story_from_text
 from ceg_jax.data.story_files import release_line
 from ceg_jax.errors import UserError
 
@@ -134,9 +134,9 @@ def test_an_unusable_typed_story_is_refused(text, message):
 def test_each_sentence_needs_one_event_for_each_relation(tmp_path):
     lines = [json.dumps({"story": ["A.", "B."], "target": "C.", "origin_sentence": [""] * n}) for n in (20, 19)]
     stories = read(tmp_path, "s.txt", "\n".join(lines))
-    check_event_counts(stories[:1], PAPER_RELATIONS)
+    assert events_for(stories[0], PAPER_NAMES, PAPER_NAMES) == ("",) * 20
     with pytest.raises(UserError, match=r"s\.txt, row 2: found 19 events, but 2 sentences and 10 relations need 20"):
-        check_event_counts(stories, PAPER_RELATIONS)
+        events_for(stories[1], PAPER_NAMES, PAPER_NAMES)
 
 
 SENTENCE = st.text('a ."\\{\t\u2028\x85é🙂', min_size=1, max_size=10).map(str.strip).filter(bool)

@@ -68,7 +68,8 @@ def written(predictions):
 def test_the_gold_ending_and_the_labels_change_nothing_that_is_generated(model):
     changed = [dataclasses.replace(s, ending="Night fell.", events=("gum",) * len(s.events)) for s in tiny.STORIES]
     expected = [(story.ending, story.events, ()) for story in tiny.STORIES]
-    assert written(model.generate(changed, max_new_tokens=CAP)) == expected
+    with pytest.warns(UserWarning, match="events are not read"):
+        assert written(model.generate(changed, max_new_tokens=CAP)) == expected
 
 
 def test_samples_depend_on_the_seed_and_not_on_the_neighbours(model):

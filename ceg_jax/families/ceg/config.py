@@ -1,28 +1,50 @@
 """What fixes CEG: BART's sizes, what the generation decoder reads, and how it computes."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Literal, get_args
 
+from pydantic import Field
+
+from ceg_jax.errors import UserError
 from ceg_jax.nn.bart.config import StackConfig
 
 Memory = Literal["states", "text", "none"]
 MEMORIES = get_args(Memory)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """How the joint model learns. The defaults are the paper's, and the teacher's."""
+
+    event_weight: Annotated[float, Field(ge=0)] = 1.0
+    ending_weight: Annotated[float, Field(ge=0)] = 1.0
+    event_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0  # the chance that the ending does not see an event
+    label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
+
+
 @dataclass(frozen=True)
-class CegOptions:
-    """Its own `model.*` keys. Their defaults are in configs/joint.py."""
+class CegOptions(Method):
+    """Its own `model.*` keys. The defaults of these are in configs/joint.py."""
 
     pretrained: str
     memory: Memory
     relations: str
     relation_types: str
 
+    def __post_init__(self) -> None:
+        if not self.ending_weight and (self.memory == "none" or not self.event_weight):
+            raise UserError("Every loss has a weight of 0, so nothing would be learnt. Raise model.ending_weight.")
+
+    @property
+    def method(self) -> Method:
+        return Method(**{option.name: getattr(self, option.name) for option in fields(Method)})
+
 
 @dataclass(frozen=True)
 class ModelConfig(StackConfig):
     memory: str = "states"
     teacher: bool = False  # plain BART that writes events: it has no generation decoder
+    method: Method = field(default_factory=Method)
 
     @property
     def writes_events(self) -> bool:
@@ -31,6 +53,11 @@ class ModelConfig(StackConfig):
     @property
     def writes_endings(self) -> bool:
         return not self.teacher
+
+    @property
+    def loss_weights(self) -> dict[str, float]:
+        event = {"event": self.method.event_weight} if self.writes_events else {}
+        return event | ({"ending": self.method.ending_weight} if self.writes_endings else {})
 
     @property
     def reads_text(self) -> bool:

@@ -9,6 +9,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from ceg_jax.batching.batches import Division, stories_for_a_cpu
+from ceg_jax.data.labels import events_for, names_of
 from ceg_jax.data.records import Relation, Story
 from ceg_jax.data.stories import StorySource
 from ceg_jax.decoding.devices import Devices
@@ -16,7 +17,8 @@ from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.errors import UserError
 from ceg_jax.families.base import Family, Inputs, Plan
 from ceg_jax.families.ceg import texts
-from ceg_jax.families.ceg.config import CegOptions, ModelConfig
+from ceg_jax.families.ceg.chosen_events import cued_stories
+from ceg_jax.families.ceg.config import CegOptions, Method, ModelConfig
 from ceg_jax.families.ceg.decoding.stories import StoryWriter
 from ceg_jax.families.ceg.examples import Examples
 from ceg_jax.families.ceg.flops import training_flops
@@ -55,13 +57,17 @@ class CegFamily(Family):
     config: ModelConfig
     tokenizer: BartTokenizer
     relations: tuple[Relation, ...] = ()  # none with memory `none`
-    label_relations: tuple[Relation, ...] = ()  # those that labelled stories come with; `relations` is a subset
+    label_relations: tuple[Relation, ...] = ()  # the order of events that name none; `relations` is a subset
     provenance: dict[str, Any] = field(default_factory=dict)
 
     @property
     def reads_ending(self) -> bool:
         """A teacher's encoder reads the whole story, unless it was trained blind."""
         return self.config.teacher and self.provenance.get("sees_ending", True)
+
+    def events_of(self, story: Story) -> tuple[str | None, ...]:
+        """Those of the relations that it reads, in its own order."""
+        return events_for(story, names_of(self.relations), names_of(self.label_relations)) if self.relations else ()
 
     @classmethod
     def plan(cls, inputs: Inputs, *, estimate: bool = False) -> Plan:
@@ -73,6 +79,7 @@ class CegFamily(Family):
         return {
             "teacher": self.config.teacher,
             "memory": self.config.memory,
+            "method": dataclasses.asdict(self.config.method),
             "bart": dataclasses.asdict(self.config.bart),
             "relations": [relation.name for relation in self.relations],
             "label_relations": [dataclasses.asdict(relation) for relation in self.label_relations],
@@ -81,8 +88,9 @@ class CegFamily(Family):
     @classmethod
     def restore(cls, stored: dict[str, Any], folder: Place) -> Self:
         label_relations = tuple(Relation(**relation) for relation in stored["label_relations"])
+        method = Method(**stored.get("method", {}))  # version 1 has only the paper's
         return cls(
-            config=ModelConfig(BartConfig(**stored["bart"]), stored["memory"], stored["teacher"]),
+            config=ModelConfig(BartConfig(**stored["bart"]), stored["memory"], stored["teacher"], method),
             tokenizer=BartTokenizer.load(folder, as_trained=True),
             relations=tuple(relation for relation in label_relations if relation.name in stored["relations"]),
             label_relations=label_relations,
@@ -121,6 +129,9 @@ class CegFamily(Family):
     def loss(self, params: Params, batch: Batch, key: Array | None) -> dict[str, Term]:
         return losses(self.config, params, batch, key).terms
 
+    def weights(self, step: Any) -> dict[str, Any]:
+        return self.config.loss_weights
+
     def flops(self, batch: Batch) -> float:
         return training_flops(self.config, batch)
 
@@ -129,6 +140,14 @@ class CegFamily(Family):
 
     def writer(self, devices: Devices, options: DecodeOptions, batch_size: int) -> StoryWriter:
         return StoryWriter(self, devices, options, batch_size)
+
+    def with_events(
+        self, stories: Sequence[Story], choice: str, options: DecodeOptions, *, from_file: bool = False
+    ) -> Sequence[Story]:
+        super().with_events(stories, choice, options)
+        if choice == "generated" or not self.relations:
+            return stories
+        return cued_stories(stories, self, choice, options, from_file)
 
     @property
     def writes_endings(self) -> bool:

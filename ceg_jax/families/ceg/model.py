@@ -1,5 +1,6 @@
 """CEG: one shared encoder, an inference decoder that writes events, and a generation decoder that writes the ending."""
 
+import dataclasses
 import math
 from typing import cast
 
@@ -8,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ceg_jax.batching.packing import Labels, Layout, Tokens
+from ceg_jax.batching.packing import NOTHING, Labels, Layout, Tokens
 from ceg_jax.families.ceg.config import ModelConfig
 from ceg_jax.families.ceg.packer import Batch
 from ceg_jax.nn.bart.stacks import Decoder, Encoder, States, concatenate
 from ceg_jax.nn.dense import INITIAL_WEIGHTS
-from ceg_jax.nn.loss import Losses, labelled_logits, token_loss
+from ceg_jax.nn.indexing import take_each
+from ceg_jax.nn.loss import Losses, labelled_logits, smoothed_loss
 from ceg_jax.nn.tensors import Params
 
 
@@ -33,7 +35,9 @@ class CEG(nn.Module):
             self.generation_output = self.param("generation_output", INITIAL_WEIGHTS, table)
 
     def __call__(self, batch: Batch, *, train: bool = False) -> Losses:
-        return losses_of(self.logits(batch, train=train), batch)
+        smoothing = self.config.method.label_smoothing if train else 0
+        terms = losses_of(self.logits(batch, train=train), batch, smoothing).terms
+        return Losses(terms, {name: self.config.loss_weights[name] for name in terms})
 
     def logits(self, batch: Batch, *, train: bool = False) -> tuple[Array | None, Array | None]:
         """The events' and the ending's logits at their labelled slots: [packs, labels, vocabulary]."""
@@ -53,7 +57,12 @@ class CEG(nn.Module):
 
     def memory(self, context: States, events: States | None, train: bool = False) -> States:
         """What the generation decoder attends to: the context, and each event after a pass through the encoder."""
-        return context if events is None else concatenate(context, self.encoder(events, train))
+        if events is None:
+            return context
+        encoded = self.encoder(events, train)
+        if train and self.config.method.event_dropout:
+            encoded = _hide_some(encoded, self.make_rng("dropout"), self.config.method.event_dropout)
+        return concatenate(context, encoded)
 
     def embed(self, tokens: Tokens) -> States:
         return States(embed(self.embedding, tokens.ids, self.config), tokens.layout)
@@ -65,9 +74,23 @@ def losses(config: ModelConfig, params: Params, batch: Batch, dropout_key: Array
     return cast(Losses, CEG(config).apply({"params": params}, batch, train=dropout_key is not None, rngs=rngs))
 
 
-def losses_of(logits: tuple[Array | None, Array | None], batch: Batch) -> Losses:
+def _hide_some(events: States, key: Array, rate: float) -> States:
+    """An event that belongs to no story is seen by no ending."""
+    layout = events.layout
+    draws = jax.random.bernoulli(key, rate, (len(layout.sequences), layout.sequences[0].size))
+    stories = jnp.where(take_each(draws, layout.sequences), NOTHING, layout.stories)
+    return States(events.vectors, dataclasses.replace(layout, stories=stories))
+
+
+def losses_of(logits: tuple[Array | None, Array | None], batch: Batch, smoothing: float = 0) -> Losses:
     parts = zip(("event", "ending"), logits, (batch.event_labels, batch.ending_labels), strict=True)
-    return Losses({name: token_loss(own, labels.targets) for name, own, labels in parts if own is not None and labels})
+    return Losses(
+        {
+            name: smoothed_loss(own, labels.targets, smoothing)
+            for name, own, labels in parts
+            if own is not None and labels
+        }
+    )
 
 
 def embed(table: Array, ids: Array, config: ModelConfig) -> Array:

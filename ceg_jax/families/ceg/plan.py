@@ -12,9 +12,10 @@ import numpy as np
 from ceg_jax import sharding, storage
 from ceg_jax.batching.typical import EVENT_LENGTH, typical_lengths
 from ceg_jax.data.fingerprints import fingerprint
+from ceg_jax.data.labels import names_of, refuse_doubtful_order
 from ceg_jax.data.records import KnowledgeRow, Relation
 from ceg_jax.data.relations import keep_types, read_relations
-from ceg_jax.data.stories import check_event_counts, read_stories
+from ceg_jax.data.stories import read_stories
 from ceg_jax.errors import UserError
 from ceg_jax.families.base import Decoding, Inputs, Plan, Training
 from ceg_jax.families.ceg import texts
@@ -123,7 +124,10 @@ def plan_ceg(family: type[CegFamily], inputs: Inputs, estimate: bool) -> CegPlan
     teacher = _teacher_spec(settings, relations, source.is_sample) if needs_teacher(settings, source) else None
 
     if source.labelled and joint.relations:
-        check_event_counts(everything, relations)
+        refuse_doubtful_order(everything, names_of(relations))
+        for story in everything:
+            if story.events is not None:
+                texts.labels_of(story, joint)
     joint.check(everything)
     if teacher:
         texts.check_fit((texts.for_labelling(story, teacher) for story in everything), teacher)
@@ -144,7 +148,8 @@ def _joint_spec(
     else:
         pretrained = Pretrained.open(settings.options.pretrained)
         bart, tokenizer = pretrained.bart, pretrained.tokenizer
-    config = ModelConfig(_with_dropout(bart, settings), settings.options.memory, compute=settings.model.compute)
+    options, compute = settings.options, settings.model.compute
+    config = ModelConfig(_with_dropout(bart, settings), options.memory, method=options.method, compute=compute)
     return family(config, tokenizer, kept if config.writes_events else (), relations, provenance)
 
 

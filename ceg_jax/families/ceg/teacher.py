@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from ceg_jax import sharding, storage
 from ceg_jax.data.formats import SPLITS
 from ceg_jax.data.label_counts import write_counts
+from ceg_jax.data.labels import names_of
 from ceg_jax.data.records import KnowledgeRow, Story
 from ceg_jax.data.stories import SAMPLE_MARK
 from ceg_jax.data.story_files import release_line
@@ -59,7 +60,7 @@ def label_stories(plan: Inputs, spec: CegFamily, run: RunFolder) -> None:
     def lines(split: str, stories: Sequence[Story]) -> Iterator[list[str]]:
         events = generator.events(stories, lambda story: texts.for_labelling(story, spec), f"labelling {split}")
         for story, labels in zip(stories, events, strict=True):
-            yield [release_line(dataclasses.replace(story, events=tuple(labels)))]
+            yield [release_line(dataclasses.replace(story, events=tuple(labels), relations=names_of(spec.relations)))]
 
     for split in waiting:
         write_lines([files[split]], plan.stories[split], generator.batch_size, functools.partial(lines, split))

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ceg_jax.data.records import Story
-from ceg_jax.data.stories import check_event_counts
 from ceg_jax.errors import UserError
 from ceg_jax.families.ceg.examples import CHUNK, Examples, Text, tokenise
 
@@ -29,21 +28,25 @@ def for_labelling(story: Story, teacher: "CegFamily") -> Text:
 
 def for_training(stories: Sequence[Story], spec: "CegFamily") -> Iterator[Text]:
     """With the ending, and with the labelled events of the relations that the model keeps."""
-    kept = [relation in spec.relations for relation in spec.label_relations]
     for story in stories:
         if story.ending is None and spec.config.writes_endings:
             raise UserError(f"{story.origin} has no ending.")
         if spec.relations:
-            if story.events is None:
-                raise UserError(f"{story.origin} has no events, and the loss needs them.")
-            check_event_counts([story], spec.label_relations)
-            story = dataclasses.replace(story, events=tuple(itertools.compress(story.events, itertools.cycle(kept))))
+            story = dataclasses.replace(story, events=labels_of(story, spec), relations=None)
         text = Text.of_story(story, spec.relations)
         yield (
             text
             if spec.config.writes_endings
             else dataclasses.replace(for_labelling(story, spec), questions=text.questions)
         )
+
+
+def labels_of(story: Story, spec: "CegFamily") -> tuple[str | None, ...]:
+    if story.events is None:
+        raise UserError(f"{story.origin} has no events, and the loss needs them.")
+    if None in (events := spec.events_of(story)):
+        raise UserError(f"{story.origin} has an event that is null, and the loss needs them all.")
+    return events
 
 
 def examples_of(texts: Iterable[Text], spec: "CegFamily") -> Examples:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ceg_jax.batching.packing import NOTHING, Array, Members, Placement, Tokens, round_up
-from ceg_jax.batching.ragged import Ragged, spans
+from ceg_jax.batching.ragged import Ragged, offsets_of, spans
 from ceg_jax.decoding.search import Items
 from ceg_jax.families.ceg.decoding.continuation import Prompts
 from ceg_jax.families.ceg.decoding.programs import Candidates
@@ -34,14 +34,17 @@ def pack_rows(members: Members, sequences: Ragged, packs: int) -> Tokens:
 def pack_prompts(
     members: Members, prompts: Ragged, limits: np.ndarray, seeds: np.ndarray, shape: tuple[int, int]
 ) -> Prompts:
-    """`shape` is the packs and the items in each. The other arguments have an entry for each member."""
+    """`shape` is the packs and the items in each. The other arguments have an entry for each member.
+
+    A prompt whose limit is 0 is only read: the search keeps no room for it.
+    """
     lengths = prompts.lengths()
-    stems = _place(members, lengths - 1)
-    longest = round_up(int(lengths.max()), 16)
+    stems, continued = _place(members, lengths - 1), lengths * (limits > 0)
+    longest = round_up(int(continued.max(initial=1)), 16)
     if lengths.max() == 2:  # endings: only the start tokens
         stems, longest = Placement.in_one_row(members, lengths - 1, shape[1]), 2
     aligned = np.full((len(prompts), longest), NOTHING, np.int32)
-    aligned[np.arange(longest) >= longest - lengths[:, None]] = prompts.values
+    aligned[np.arange(longest) >= longest - continued[:, None]] = prompts.values[(limits > 0).repeat(lengths)]
     return Prompts(
         items=Items(
             prompts=_by_item(members, aligned, shape, NOTHING),
@@ -54,14 +57,15 @@ def pack_prompts(
     )
 
 
-def state_slots(members: Members, prompts: Prompts, lengths: np.ndarray, steps: int) -> Ragged:
-    """Where each event's states lie among those that `repack_states` takes: its stem, then the tokens fed in."""
+def state_slots(members: Members, prompts: Prompts, counts: np.ndarray, steps: int) -> Ragged:
+    """Where each event's states lie among those that `repack_states` takes: its stem, then the tokens fed in.
+
+    `counts` is [events, 2]: how many there are of each.
+    """
     item = (members.packs, members.numbers)
-    stem_lengths = (prompts.items.prompts[item] >= 0).sum(axis=-1) - 1
     first_steps = prompts.stems.ids[0].size + members.numbers * steps
     starts = np.stack([prompts.starts[item], first_steps], axis=1).ravel()
-    counts = np.stack([stem_lengths, lengths], axis=1).ravel()
-    return Ragged(spans(starts, counts), np.append(0, np.cumsum(stem_lengths + lengths)))
+    return Ragged(spans(starts, counts.ravel()), offsets_of(counts.sum(axis=1)))
 
 
 def pack_candidates(members: Members, endings: Ragged, hidden_events: Sequence[int], packs: int) -> Candidates:

@@ -1,7 +1,8 @@
 """CEG's decoding from text to text: events, endings, likelihoods and explanations."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from ceg_jax.decoding.devices import Devices
 from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.decoding.writer import Draft, in_groups
 from ceg_jax.families.ceg import texts
+from ceg_jax.families.ceg.chosen_events import Cued
 from ceg_jax.families.ceg.decoding.rehearsal import Workload
 from ceg_jax.families.ceg.decoding.writer import Reading, TokenWriter
 from ceg_jax.families.ceg.examples import Text
@@ -25,18 +27,24 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+class _Read(NamedTuple):
+    reading: Reading
+    memory: States
+    events: list[list[str]]
+
+
 class StoryWriter:
     def __init__(self, spec: "CegFamily", devices: Devices, options: DecodeOptions, batch_size: int) -> None:
         self._spec, self._options = spec, options
         self._tokens = TokenWriter(spec.config, devices, options, batch_size)
 
     def write(self, stories: Sequence[Story], ways: Sequence[DecodeOptions]) -> list[list[Draft]]:
-        reading, memory = self._read(stories)
-        return [self._drafts(reading, memory, options) for options in ways]
+        read = self._read(stories)
+        return [self._drafts(read, options) for options in ways]
 
     def likelihoods(self, items: Sequence[tuple[Story, Sequence[str]]]) -> list[list[tuple[float, int]]]:
         """Given generated events."""
-        reading, memory = self._read([story for story, _ in items])
+        reading, memory, _ = self._read([story for story, _ in items])
         counts = [len(endings) for _, endings in items]
         owners = np.arange(len(items)).repeat(counts).tolist()
         candidates = [Text(story.context, (), ending, story.origin) for story, endings in items for ending in endings]
@@ -51,12 +59,13 @@ class StoryWriter:
         return workload.flop(self._spec.config, self._options)
 
     def answer(self, asked: Iterable[Text]) -> list[list[str]]:
-        return self._events(self._tokens.write_events(texts.examples_of(asked, self._spec)))
+        asked = list(asked)
+        return self._events(self._write_events(asked), asked)
 
     def explain(self, stories: Sequence[Story]) -> list[tuple[Chosen, list[float]]]:
-        reading, memory = self._read(stories)
+        reading, memory, _ = read = self._read(stories)
         results = []
-        for story, draft in enumerate(self._drafts(reading, memory, self._options)):
+        for story, draft in enumerate(self._drafts(read, self._options)):
             chosen = choose(draft, self._options)
             ending = [EOS, BOS, *self._spec.tokenizer.encode([chosen[0]])[0], EOS]
             hidden = [NOTHING, *range(len(draft.events))]
@@ -65,17 +74,45 @@ class StoryWriter:
             results.append((chosen, (scores[0] - scores[1:]).tolist()))
         return results
 
-    def _read(self, stories: Sequence[Story]) -> tuple[Reading, States]:
-        examples = texts.examples_of((texts.for_generation(story, self._spec) for story in stories), self._spec)
-        reading = self._tokens.write_events(examples)
-        return reading, self._tokens.remember(reading)
+    def _read(self, stories: Sequence[Story]) -> _Read:
+        asked = self._asked(stories)
+        reading = self._write_events(asked)
+        return _Read(reading, self._tokens.remember(reading), self._events(reading, asked))
 
-    def _drafts(self, reading: Reading, memory: States, options: DecodeOptions) -> list[Draft]:
-        endings = map(self._spec.tokenizer.decode, self._tokens.write_endings(reading, memory, options=options))
-        return list(map(Draft, endings, self._events(reading)))
+    def _asked(self, stories: Sequence[Story]) -> list[Text]:
+        borrowers = [story for story in stories if isinstance(story, Cued) and story.lender]
+        if not borrowers:
+            return [s.text(self._spec) if isinstance(s, Cued) else texts.for_generation(s, self._spec) for s in stories]
+        lenders = [story.lender for story in borrowers if story.lender]
+        lent: Sequence[Sequence[str | None]] = [lender.cues for lender in lenders]
+        if any(None in events for events in lent):
+            lent = self.answer(self._asked(lenders))
+        return self._asked(list(map(Cued.with_lent, borrowers, lent)))
 
-    def _events(self, reading: Reading) -> list[list[str]]:
-        return in_groups(self._spec.tokenizer.decode(reading.events), reading.examples.event_counts.tolist())
+    def _write_events(self, asked: Sequence[Text]) -> Reading:
+        """A given event gets the tokens that writing it would have left: none if empty, and no end if cut off."""
+        examples = texts.examples_of(asked, self._spec)
+        events = [question.event for text in asked for question in text.questions]
+        if any(event is not None for event in events):
+            sequences = [examples.events[number].tolist() for number in range(len(events))]
+            for event, sequence, prompt in zip(events, sequences, examples.prompt_lengths, strict=True):
+                if event == "":
+                    sequence[prompt:] = [EOS]
+                elif len(sequence) - prompt == self._options.max_new_tokens + 1:
+                    sequence.pop()
+            examples = replace(examples, events=Ragged.of(sequences))
+        return self._tokens.write_events(examples)
+
+    def _drafts(self, read: _Read, options: DecodeOptions) -> list[Draft]:
+        written = self._tokens.write_endings(read.reading, read.memory, options=options)
+        return list(map(Draft, map(self._spec.tokenizer.decode, written), read.events))
+
+    def _events(self, reading: Reading, asked: Sequence[Text]) -> list[list[str]]:
+        given = (question.event for text in asked for question in text.questions)
+        pairs = zip(self._spec.tokenizer.decode(reading.events), given, strict=True)
+        return in_groups(
+            (own if event is None else event for own, event in pairs), reading.examples.event_counts.tolist()
+        )
 
 
 class EventGenerator(Generator):

@@ -32,10 +32,11 @@ class Reading:
     event_members: Members
     prompts: Prompts | None = None
     event_states: Any = None  # of the stems, and of the steps
+    state_counts: Any = None  # each event's, of either kind
 
 
 class TokenWriter:
-    """Examples go in with prompts and no events; tokens come out."""
+    """Examples go in with prompts; tokens come out."""
 
     def __init__(self, config: ModelConfig, devices: Devices, options: DecodeOptions, batch_size: int) -> None:
         self._config, self._call, self._options = config, devices.call, options
@@ -43,7 +44,10 @@ class TokenWriter:
         self._steps = min(options.max_new_tokens, config.bart.max_position_embeddings - 1)
 
     def write_events(self, examples: Examples, lengths: np.ndarray | None = None) -> Reading:
-        """`lengths` caps each event on its own, which lets a benchmark do real work with random weights."""
+        """An event that is there already is read, not written.
+
+        `lengths` caps each event on its own, which lets a benchmark do real work with random weights.
+        """
         packs, per_pack = self._division.packs, self._division.stories_per_pack
         table = np.pad(np.arange(len(examples)), (0, packs * per_pack - len(examples)), constant_values=NOTHING)
         stories = Members.of_stories(table.reshape(packs, per_pack))
@@ -56,6 +60,8 @@ class TokenWriter:
         # An event may not run off the end of the position table.
         room = self._config.bart.max_position_embeddings - examples.prompt_lengths + 1 - self._options.release_positions
         limits = np.clip(room, 1, self._steps if lengths is None else np.minimum(lengths, self._steps))
+        given = examples.events.take(np.arange(len(limits)), skip=examples.prompt_lengths)
+        limits = np.where(given.lengths(), 0, limits)
         items = inputs.next_size(per_pack * int(examples.event_counts.max()))
         prompts = inputs.pack_prompts(members, examples.events, limits, np.zeros((len(limits), 2)), (packs, items))
         strategy = Strategy(self._steps, self._options.event_beams, end=EOS)
@@ -65,18 +71,20 @@ class TokenWriter:
             programs.write_events, primed, prompts.items, config=self._config, strategy=strategy, release=release
         )
         events = written.lists((members.packs, members.numbers))
-        return Reading(examples, stories, context, events, members, prompts, (stems, steps))
+        counts = np.stack([examples.events.lengths() - 1, list(map(len, events))], axis=1)
+        events = [own or given[number].tolist() for number, own in enumerate(events)]
+        return Reading(examples, stories, context, events, members, prompts, (stems, steps), counts)
 
     def remember(self, reading: Reading) -> States:
         """The memory that the generation decoder attends to."""
         if reading.prompts is None:
             return reading.context
-        members, packs, events = reading.event_members, self._division.packs, Ragged.of(reading.events)
+        members, packs = reading.event_members, self._division.packs
         if self._config.reads_text:
-            texts = inputs.pack_rows(members, events, packs)
+            texts = inputs.pack_rows(members, Ragged.of(reading.events), packs)
             return self._call(programs.remember_texts, reading.context, texts, config=self._config)
         slots = inputs.pack_rows(
-            members, inputs.state_slots(members, reading.prompts, events.lengths(), self._steps), packs
+            members, inputs.state_slots(members, reading.prompts, reading.state_counts, self._steps), packs
         )
         states = self._call(programs.repack_states, reading.event_states, slots)
         return self._call(programs.remember_states, reading.context, states, config=self._config)

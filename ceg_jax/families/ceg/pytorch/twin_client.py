@@ -1,7 +1,6 @@
 """Asking the twin. It runs in a process of its own, since JAX and torch would fight over a GPU."""
 
 import dataclasses
-import itertools
 import subprocess
 import sys
 import tempfile
@@ -41,7 +40,6 @@ class Computed:
 def ask_twin(
     spec: CegFamily, params: Params, stories: Sequence[Story], *, device: str, steps: int, learning_rate: float
 ) -> Computed:
-    kept = [relation in spec.relations for relation in spec.label_relations]
     request = {
         "bart": dataclasses.asdict(spec.config.bart),
         "memory": spec.config.memory,
@@ -52,7 +50,7 @@ def ask_twin(
             {
                 "context": story.context,
                 "ending": story.ending,
-                "events": list(itertools.compress(story.events or (), itertools.cycle(kept))),
+                "events": spec.events_of(story),
             }
             for story in stories
         ],

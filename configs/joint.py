@@ -1,11 +1,10 @@
-"""The paper's recipe, and the default of every key. docs/configuration.md explains each."""
+"""The paper's recipe, and the defaults of the keys that all runs share. docs/configuration.md explains each."""
 
 import dataclasses
 
 from ml_collections import ConfigDict, config_dict
 
 from ceg_jax.decoding.options import DecodeOptions
-from ceg_jax.families.ceg.config import Method
 
 
 def get_config() -> ConfigDict:
@@ -18,7 +17,6 @@ def get_config() -> ConfigDict:
                 "memory": "states",
                 "relations": "",
                 "relation_types": "",
-                **dataclasses.asdict(Method()),
                 "dropout": config_dict.placeholder(float),
                 "dtype": "float32",
                 "precision": "default",

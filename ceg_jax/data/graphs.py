@@ -70,7 +70,7 @@ def read_graph(name: str) -> Graph:
         arrays = _read(path)
     else:
         with storage.on_disk(path) as local, local.open("rb") as file:
-            arrays = cached(f"edges-1-{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}", lambda: _read(path))
+            arrays = cached(f"edges-2-{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}", lambda: _read(path))
     graph = Graph(arrays["words"].tobytes().decode().split(), arrays["triples"])
     head, relation, tail = graph.triples[0]
     first = f"{graph.words[head]}, {RELATIONS[relation]}, {graph.words[tail]}"

@@ -1,7 +1,9 @@
 """Which relation each of a story's events belongs to."""
 
 import functools
+import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from ceg_jax import storage
 from ceg_jax.data.records import Relation, Story
@@ -22,9 +24,7 @@ PAPER_NAMES = names_of(PAPER_RELATIONS)
 def events_for(story: Story, wanted: Names, *usual: Names) -> tuple[str | None, ...]:
     """By sentence, then by the relations in `wanted`. Unnamed events are in the first `usual` order that fits."""
     events, sentences = story.events or (), len(story.context)
-    orders = [story.relations] if story.relations else list(usual)
-    if not story.relations and set(usual[0]) <= set(PAPER_NAMES):
-        orders.append(PAPER_NAMES)
+    orders = [tuple(story.relations)] if story.relations else list(usual)
     names = next((order for order in orders if len(events) == sentences * len(order)), None)
     if names is None:
         raise UserError(
@@ -53,13 +53,24 @@ def refuse_doubtful_order(stories: Iterable[Story], usual: Names) -> None:
 def relations_of_run(labelled: Place) -> Names | None:
     """The labels of format version 1 name none, but the run around them does."""
     run = labelled.resolve().parent
-    if labelled.resolve().name != "labelled" or not storage.exists(run / "config.json"):
+    if labelled.resolve().name != "labelled":
         return None
     for description in (run / "teacher" / "model" / "model.json", run / "model" / "model.json"):
-        if storage.exists(description):
-            return tuple(relation["name"] for relation in storage.read_json(description).get("label_relations", ()))
-    settings = storage.read_json(run / "config.json").get("settings", {})
-    return PAPER_NAMES if settings.get("model.relations") == "" else None
+        match _stored(description):
+            case {"format_version": int(), "label_relations": list(relations)}:
+                return tuple(relation["name"] for relation in relations)
+    match _stored(run / "config.json"):
+        case {"format_version": int(), "settings": {"model.relations": ""}}:
+            return PAPER_NAMES
+    return None
+
+
+def _stored(file: Place) -> object:
+    """A folder of the user's own may have any file of this name."""
+    if storage.exists(file):
+        with suppress(ValueError):
+            return json.loads(storage.read_bytes(file))
+    return None
 
 
 @functools.lru_cache(maxsize=16)

@@ -79,8 +79,8 @@ def _stories(given: Any, *, texts_too: bool) -> list[Story]:
         if not isinstance(story, Story):
             raise UserError(f"A story must be {'a text or ' * texts_too}a Story, not {type(story).__name__}.")
         optional = (text for text in (story.ending, *(story.events or ())) if text is not None)
-        if not all(isinstance(text, str) for text in (*story.context, *optional)):
-            raise UserError(f"A Story's sentences, ending and events must be texts: {repr(story)[:200]}")
+        if not all(isinstance(text, str) for text in (*story.context, *optional, *(story.relations or ()))):
+            raise UserError(f"A Story's sentences, ending, events and relations must be texts: {repr(story)[:200]}")
     return stories
 
 

@@ -40,14 +40,33 @@ def test_stored_labels_know_their_relations(labelled):
     assert {story.relations for story in stories} == {names_of(tiny.RELATIONS)}
 
 
-def test_unnamed_labels_of_the_papers_ten_serve_a_subset_but_not_another_order(world, tmp_path):
+def test_unnamed_labels_are_refused_for_the_papers_ten_in_another_order(ceg, world, tmp_path):
     for split in ("train", "dev", "test"):
         line = {"story": ["Cy ran."], "target": "He fell.", "origin_sentence": list("0123456789")}
         tiny.write_lines(tmp_path / "release" / f"{split}.txt", [line])
-    found = first_labels(world, tmp_path, tmp_path / "release", [PAPER_RELATIONS[5], PAPER_RELATIONS[1]])
-    assert found == [("effect_event", "5"), ("cause_emotion", "1")]
-    with pytest.raises(UserError, match="not clear which order"):
-        first_labels(world, tmp_path, tmp_path / "release", PAPER_RELATIONS[::-1])
+    relations = tiny.write_lines(tmp_path / "reversed.jsonl", map(dataclasses.asdict, PAPER_RELATIONS[::-1]))
+    changes = {"data.stories": tmp_path / "release", "model.relations": relations}
+    status, _, log = ceg(*world.train_joint(tmp_path / "run", changes))
+    assert status == 2 and "not clear which order" in log
+
+
+@pytest.mark.parametrize("content", ["[1]", '{"settings": [1]}', "// not JSON"])
+def test_a_folder_named_labelled_need_not_be_a_runs(world, tmp_path, content):
+    (tmp_path / "config.json").write_text(content)
+    folder = shutil.copytree(world.root / "labelled", tmp_path / "labelled")
+    assert read_stories(str(folder)).split("train") == tiny.STORIES
+
+
+def test_a_run_knows_its_labels_relations_again(world, tmp_path):
+    def fingerprints(names):
+        for split in ("train", "dev", "test"):
+            lines = tiny.read_lines(world.root / "labelled" / f"{split}.txt")
+            tiny.write_lines(tmp_path / f"{split}.txt", [line | {"relations": names} for line in lines])
+        changes = {"data.stories": tmp_path, "data.knowledge": ""}
+        return make_plan(load_settings("joint", parse_overrides(world.settings(changes)))).fingerprints()
+
+    names = names_of(tiny.RELATIONS)
+    assert fingerprints(None) == fingerprints(names) != fingerprints(names[::-1])
 
 
 def test_a_relation_that_is_named_twice_is_refused():

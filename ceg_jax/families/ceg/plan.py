@@ -42,15 +42,19 @@ class CegPlan(Plan):
 
     def fingerprints(self) -> dict[str, str]:
         rows = ((row.story, row.sentence, [(s.relation, s.event) for s in row.statements]) for row in self.knowledge)
-        teacher = self.settings.teacher.model
+        teacher, relations = self.settings.teacher.model, self.joint.label_relations
+        usual = names_of(relations)
+        orders = ((n, s.relations) for n, s in enumerate(self.all_stories) if s.relations not in (None, usual))
         return {
             "data.knowledge": fingerprint(rows),
-            "model.relations": fingerprint(map(dataclasses.astuple, self.joint.label_relations)),
+            "model.relations": fingerprint([*map(dataclasses.astuple, relations), *orders]),
             **({"teacher.model": weights_fingerprint(storage.locate(teacher))} if teacher else {}),
         }
 
     def prepare(self, run: RunFolder, stop_after: str | None) -> None:
         if not self.teacher:
+            if self.joint.relations and not sharding.on_lead(lambda: run.has_joint_work):  # a begun run keeps its order
+                refuse_doubtful_order(self.all_stories, names_of(self.joint.label_relations))
             log.info("No teacher and no labelling: %s.", self._why_no_teacher)
             return
         train_teacher(self.settings, self.teacher, self.knowledge, run)
@@ -124,7 +128,6 @@ def plan_ceg(family: type[CegFamily], inputs: Inputs, estimate: bool) -> CegPlan
     teacher = _teacher_spec(settings, relations, source.is_sample) if needs_teacher(settings, source) else None
 
     if source.labelled and joint.relations:
-        refuse_doubtful_order(everything, names_of(relations))
         for story in everything:
             if story.events is not None:
                 texts.labels_of(story, joint)

@@ -90,16 +90,11 @@ class StoryWriter:
         return self._asked(list(map(Cued.with_lent, borrowers, lent)))
 
     def _write_events(self, asked: Sequence[Text]) -> Reading:
-        """A given event gets the tokens that writing it would have left: none if empty, and no end if cut off."""
+        """A given event of the greatest length was cut off in writing, so it has no end."""
         examples = texts.examples_of(asked, self._spec)
-        events = [question.event for text in asked for question in text.questions]
-        if any(event is not None for event in events):
-            sequences = [examples.events[number].tolist() for number in range(len(events))]
-            for event, sequence, prompt in zip(events, sequences, examples.prompt_lengths, strict=True):
-                if event == "":
-                    sequence[prompt:] = [EOS]
-                elif len(sequence) - prompt == self._options.max_new_tokens + 1:
-                    sequence.pop()
+        is_cut = examples.events.lengths() - examples.prompt_lengths == self._options.max_new_tokens + 1
+        if is_cut.any():
+            sequences = [examples.events[n][: -1 if cut else None].tolist() for n, cut in enumerate(is_cut)]
             examples = replace(examples, events=Ragged.of(sequences))
         return self._tokens.write_events(examples)
 

@@ -8,9 +8,11 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks import plot, speed, workload
+from benchmarks import mechanisms, plot, speed, workload
 from benchmarks.job import Result
 from benchmarks.scaling import COLUMNS
+from ceg_jax import load_model
+from tests import tiny
 from tests.processes import ROOT
 
 
@@ -87,3 +89,10 @@ def test_scaling_appends_to_its_table_and_the_plot_draws_it(tmp_path):
 def test_the_benchmarks_need_neither_spacy_nor_datasets():
     code = "import sys; from benchmarks import ours, speed, scaling; print({'spacy', 'datasets'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
+
+
+def test_a_gate_that_ignores_its_input_is_reported_at_its_bias():
+    model = load_model(ROOT / "tests" / "formats" / "v2" / "grf")
+    model.params["reasoner"]["gate"] = {"kernel": 0 * model.params["reasoner"]["gate"]["kernel"], "bias": np.log([3])}
+    *_, at_concepts, elsewhere = mechanisms.findings(model._spec, model.params, tiny.STORIES)
+    assert "concepts: 0.750" in at_concepts and "other tokens: 0.750" in elsewhere

@@ -25,6 +25,7 @@ class Layout:
     positions: Array  # restart at 0 with each sequence
     sequences: Array  # the sequence's number in its pack
     stories: Array  # the story's number in its pack
+    bias: Array = None  # added to the logits of whatever attends to the slot as memory
 
 
 @struct.dataclass

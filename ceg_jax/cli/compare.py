@@ -1,9 +1,9 @@
-"""`ceg compare`: systems in one table, with intervals and p-values for BLEU."""
+"""`ceg compare`: systems in one table, with intervals and p-values."""
 
 import argparse
 import logging
 
-from ceg_jax.cli.system_flags import add_comparison_flags, add_system_flags, select_systems
+from ceg_jax.cli.system_flags import add_comparison_flags, add_system_flags, compare_systems, select_systems
 from ceg_jax.evaluation.tables import FORMATS
 
 logger = logging.getLogger(__name__)
@@ -16,11 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ceg_jax.evaluation.comparison import compare, render_comparison, warnings
+    from ceg_jax.evaluation.comparison import render_comparison, warnings
     from ceg_jax.evaluation.systems import locate
 
     systems = select_systems(args, locate(args.systems), copy=args.copy)
-    comparison = compare(systems, baseline=args.baseline, published=args.published, seed=args.seed)
+    comparison = compare_systems(args, systems)
     print(render_comparison(comparison, args.format))
     for warning in warnings(comparison):
         logger.warning(warning)

@@ -17,6 +17,8 @@ from ceg_jax.cli.model_flags import (
     open_model,
     other_way,
 )
+from ceg_jax.cli.scoring_flags import add_scoring_flags, scoring_of
+from ceg_jax.data.records import Prediction
 from ceg_jax.errors import UserError
 from ceg_jax.run_folder import require_outside_runs
 from ceg_jax.storage import Place
@@ -40,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also write the endings this way, from the same events, into a subfolder; may be repeated",
     )
     add_events_flag(parser)
+    add_scoring_flags(parser)
     add_decoding_flags(parser)
     add_cluster_flags(parser)
 
@@ -56,18 +59,18 @@ def run(args: argparse.Namespace) -> None:
         require_outside_runs(output)
     for folder, metrics in (_score_model if args.model else _score_predictions)(args, output).items():
         if log.isEnabledFor(logging.INFO):  # on the lead host
-            print(describe(metrics), flush=True)
+            print(describe(metrics, args.metrics), flush=True)
             log.info("These scores and their endings are in %s.", folder)
 
 
 def _score_predictions(args: argparse.Namespace, output: Place | None) -> dict[Place, dict[str, Any]]:
     from ceg_jax.data.endings import prediction_line, read_predictions
-    from ceg_jax.evaluation.results import METRICS, PREDICTIONS, scores_of
+    from ceg_jax.evaluation.results import METRICS, PREDICTIONS
     from ceg_jax.pipeline import outputs
 
     selection, file = select_stories(args), storage.locate(args.predictions)
     predictions = read_predictions(file, selection.stories, available=selection.available)
-    metrics = scores_of((prediction.ending for prediction in predictions), selection.stories)
+    metrics = scoring_of(args, selection.available).scores(predictions)
     metrics["settings"] = {"predictions": args.predictions} | _data_settings(args, selection)
     output = output or outputs.default_folder()
     if storage.is_same(output / PREDICTIONS, file):
@@ -97,6 +100,8 @@ def _score_model(args: argparse.Namespace, given: Place | None) -> dict[Place, d
         )
     check_testable(spec, selection.stories)
     stories = spec.with_events(selection.stories, args.events, options, from_file=True)
+    scoring = scoring_of(args, selection.available, beside_jax=True)
+    scoring.targets([Prediction(story.context, story.ending, "") for story in stories])  # a wrong file shows now
     params = load_params(model, spec)
     settings = {"model": args.model} | _data_settings(args, selection)
     settings |= {"dtype": args.dtype, "precision": args.precision, "events": args.events}
@@ -113,7 +118,7 @@ def _score_model(args: argparse.Namespace, given: Place | None) -> dict[Place, d
         stack.enter_context(deferring_interrupts())
         drafts = {outputs.subfolder(output / draft, way): ways[way] for way in ways}
         try:
-            found = score_model(spec, params, stories, drafts, settings)
+            found = score_model(spec, params, stories, drafts, settings, scoring)
         except Stopped:
             log.info(
                 "Stopped, with the work so far saved in %s. Any scores there are from an earlier evaluation. "
@@ -126,4 +131,5 @@ def _score_model(args: argparse.Namespace, given: Place | None) -> dict[Place, d
 
 
 def _data_settings(args: argparse.Namespace, selection: Selection) -> dict[str, Any]:
-    return {"data": args.data, "split": selection.split, "limit": args.limit, "sample": selection.source.is_sample}
+    used = {"data": args.data, "split": selection.split, "limit": args.limit, "sample": selection.source.is_sample}
+    return used | ({"references": list(map(str, args.references))} if args.references else {})

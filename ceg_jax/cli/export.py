@@ -32,6 +32,8 @@ def run(args: argparse.Namespace) -> None:
     if args.output.suffix.lower() == ".ckpt":
         if spec.config.teacher:
             raise UserError("The release has no teacher. Name a folder as --output, and transformers can load it.")
+        if spec.config.method.keep_events:
+            raise UserError("The release cannot choose events, so it has no model like this one (model.keep_events).")
         require_torch()
         export_checkpoint(spec, load_params(args.model, spec), args.output)
     else:

@@ -1,10 +1,18 @@
-"""`ceg ratings`: each system's mean ratings and the raters' agreement, from filled sheets."""
+"""`ceg ratings`: each system's mean ratings with their significance, and the raters' agreement, from filled sheets."""
 
 import argparse
 import logging
+from itertools import zip_longest
+from typing import TYPE_CHECKING
 
 from ceg_jax import storage
+from ceg_jax.cli.data_flags import whole_number
+from ceg_jax.errors import UserError
+from ceg_jax.evaluation.significance import DIFFERENCE_TITLES, FEW_STORIES, TEST_COLUMNS
 from ceg_jax.evaluation.tables import FORMATS, render_table
+
+if TYPE_CHECKING:
+    from ceg_jax.evaluation.ratings import Summary
 
 logger = logging.getLogger(__name__)
 
@@ -16,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--key", type=storage.locate, required=True, metavar="FILE.json", help="the key that `ceg sheet` wrote"
     )
+    parser.add_argument("--baseline", metavar="NAME", help="the system to test the others against (default: the first)")
+    parser.add_argument("--seed", type=whole_number, default=0, metavar="N", help="for the bootstrap (default: 0)")
     parser.add_argument("--format", choices=FORMATS, default="text", help="default: text")
 
 
@@ -24,18 +34,49 @@ def run(args: argparse.Namespace) -> None:
     from ceg_jax.evaluation.sheets import SCALES, read_key
 
     key = read_key(args.key)
+    if (baseline := args.baseline or key.systems[0]) not in key.systems:
+        raise UserError(f"No system is named {baseline!r}. --baseline is one of: {', '.join(map(repr, key.systems))}.")
     raters = read_sheets(args.sheets, key)
-    scales = [summarise(raters, key, scale) for scale in SCALES]
-    rows = [[system, *(_figure(scale.means.get(system)) for scale in scales)] for system in key.systems]
+    scales = {name: summarise(raters, key, name, key.systems.index(baseline), args.seed) for name in SCALES}
+    summaries = scales.values()
+    rows = [[name, *(_figure(s.means[name].score.value) if s.means else "" for s in summaries)] for name in key.systems]
     rows += [
-        ["Stories", *(str(scale.stories) for scale in scales)],
-        ["Krippendorff's alpha", *(_figure(scale.alpha) for scale in scales)],
-        ["Exact agreement", *(_figure(scale.exact_agreement) for scale in scales)],
+        ["Stories", *(str(scale.stories) for scale in summaries)],
+        ["Krippendorff's alpha", *(_figure(scale.alpha) for scale in summaries)],
+        ["Exact agreement", *(_figure(scale.exact_agreement) for scale in summaries)],
     ]
-    title = "System (sample data)" if key.is_sample else "System"
-    print(render_table([title, *map(str.capitalize, SCALES)], rows, args.format))
-    if any(scale.alpha is None for scale in scales):
+    header = ["System (sample data)" if key.is_sample else "System", *map(str.capitalize, SCALES)]
+    if args.format == "csv":
+        print(_with_test_columns(header, rows, scales))
+    else:
+        print(render_table(header, rows, args.format), _tests(scales, baseline, args.format), sep="\n\n")
+    if any(scale.alpha is None for scale in summaries):
         logger.warning("Alpha needs two raters of the same endings, and ratings that are not all the same.")
+    if any(scale.stories < FEW_STORIES for scale in summaries):
+        logger.warning("With fewer than %d stories, the intervals and p-values are not to be trusted.", FEW_STORIES)
+
+
+def _tests(scales: "dict[str, Summary]", baseline: str, format: str) -> str:
+    rows = [
+        [
+            scale.capitalize(),
+            system,
+            f"({test.score.low:.3f}, {test.score.high:.3f})",
+            *([""] * len(DIFFERENCE_TITLES) if system == baseline else test.difference_cells(3)),
+        ]
+        for scale, summary in scales.items()
+        for system, test in summary.means.items()
+    ]
+    header = ["Scale", f"Against {baseline}", "95% interval of the mean", *DIFFERENCE_TITLES]
+    return render_table(header, rows, format)
+
+
+def _with_test_columns(header: list[str], rows: list[list[str]], scales: "dict[str, Summary]") -> str:
+    for scale, summary in scales.items():
+        header = [*header, *(f"{scale}_{column}" for column in TEST_COLUMNS)]
+        added = [[f"{figure:.4f}" for figure in test.figures] for test in summary.means.values()]
+        rows = [row + more for row, more in zip_longest(rows, added, fillvalue=[""] * len(TEST_COLUMNS))]
+    return render_table(header, rows, "csv")
 
 
 def _figure(value: float | None) -> str:

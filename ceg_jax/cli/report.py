@@ -4,7 +4,7 @@ import argparse
 import logging
 
 from ceg_jax import storage
-from ceg_jax.cli.system_flags import add_comparison_flags, add_system_flags, select_systems
+from ceg_jax.cli.system_flags import add_comparison_flags, add_system_flags, compare_systems, select_systems
 from ceg_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ceg_jax.evaluation.comparison import compare, warnings
+    from ceg_jax.evaluation.comparison import warnings
     from ceg_jax.evaluation.report import render_report
     from ceg_jax.evaluation.systems import locate
 
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     systems = select_systems(args, [location for location in locations if not location.is_unfinished], copy=args.copy)
     comparison = None
     if systems:
-        comparison = compare(systems, baseline=args.baseline, published=args.published, seed=args.seed)
+        comparison = compare_systems(args, systems)
         for warning in warnings(comparison):
             logger.warning(warning)
     with storage.replacing_file(args.output) as file:

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 
 from ceg_jax import storage
 from ceg_jax.cli.data_flags import add_data_flags, select_stories, whole_number
+from ceg_jax.cli.scoring_flags import add_scoring_flags, scoring_of
 from ceg_jax.data.preview import announce, counted
 from ceg_jax.data.records import Story
 from ceg_jax.errors import UserError
 
 if TYPE_CHECKING:
+    from ceg_jax.evaluation.comparison import Comparison
     from ceg_jax.evaluation.systems import Location, System
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,14 @@ def add_comparison_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--copy", action="store_true", help="add a system that copies each context's last sentence")
     parser.add_argument("--published", action="store_true", help="add GRF's and the paper's figures, not rerun")
     parser.add_argument("--seed", type=whole_number, default=0, metavar="N", help="for the bootstrap (default: 0)")
+    add_scoring_flags(parser)
+
+
+def compare_systems(args: argparse.Namespace, systems: "Sequence[System]") -> "Comparison":
+    from ceg_jax.evaluation.comparison import compare
+
+    scoring = scoring_of(args, systems[0].available)
+    return compare(systems, baseline=args.baseline, published=args.published, seed=args.seed, scoring=scoring)
 
 
 def select_systems(args: argparse.Namespace, locations: "Sequence[Location]", *, copy: bool = False) -> "list[System]":

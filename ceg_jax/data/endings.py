@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ceg_jax.data import limits
 from ceg_jax.data.formats import Format, file_format
@@ -51,18 +52,21 @@ def read_prediction_lines(path: Place, *, system: str = "") -> list[Prediction]:
     return _reviewed(predictions, path, system)
 
 
-def prediction_line(prediction: Prediction) -> str:
+def read_targets(lines: Sequence[Prediction], files: Sequence[Place], available: int | None) -> list[list[str]]:
+    """Each story's gold ending, and its line in each file of further references, unless that is empty."""
+    stories = [Story(line.story, line.target, origin=f"story {number}") for number, line in enumerate(lines, 1)]
+    further = [read_predictions(file, stories, available=available) for file in files]
+    return [
+        [story.ending or "", *(own.ending for own in others if own.ending.strip())]
+        for story, *others in zip(stories, *further, strict=True)
+    ]
+
+
+def prediction_line(prediction: Prediction, **more: Any) -> str:
     """One line of predictions.jsonl, without a line end."""
-    fields = {
-        "story": prediction.story,
-        "target": prediction.target,
-        "ending": prediction.ending,
-        "relations": prediction.relations,
-        "events": prediction.events,
-    }
-    if prediction.samples:
-        fields["samples"] = prediction.samples
-    return json.dumps(fields)
+    always = {name: getattr(prediction, name) for name in ("story", "target", "ending", "relations", "events")}
+    sometimes = {name: getattr(prediction, name) for name in ("samples", "event_scores", "kept_events")} | more
+    return json.dumps(always | {name: value for name, value in sometimes.items() if value})
 
 
 def _predictions(path: Place) -> Iterator[tuple[Prediction, str]]:
@@ -77,7 +81,11 @@ def _predictions(path: Place) -> Iterator[tuple[Prediction, str]]:
                 f"{record.origin}: found {len(events)} events, but {len(story)} sentences and {len(relations)} "
                 f"relations need {len(story) * len(relations)}."
             )
-        yield Prediction(story, target, record.text("ending"), relations, events, samples), record.origin
+        scores, kept = (record.numbers(key) if key in record else () for key in ("event_scores", "kept_events"))
+        if (scores and len(scores) != len(events)) or not set(kept) <= set(range(len(scores))):
+            raise UserError(f"{record.origin}: its event_scores or kept_events do not fit its {len(events)} events.")
+        chosen = scores, tuple(map(int, kept))
+        yield Prediction(story, target, record.text("ending"), relations, events, samples, *chosen), record.origin
 
 
 def _reviewed(predictions: list[Prediction], path: Place, system: str) -> list[Prediction]:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from ceg_jax.data.lines import filled_lines
 from ceg_jax.errors import UserError
@@ -26,17 +26,25 @@ class Record:
         return value
 
     def texts(self, key: str) -> tuple[str, ...]:
-        value = self._value(key)
-        if not isinstance(value, list) or not set(map(type, value)) <= {str}:
+        if None in (texts := self.texts_or_nulls(key)):
             raise self._wrong(key, "a list of texts")
-        self._check_characters(key, "".join(value))
-        return tuple(value)
+        return cast(tuple[str, ...], texts)
 
     def texts_or_nulls(self, key: str) -> tuple[str | None, ...]:
         value = self._value(key)
         if not isinstance(value, list) or not set(map(type, value)) <= {str, type(None)}:
             raise self._wrong(key, "a list of texts")
         self._check_characters(key, "".join(filter(None, value)))
+        return tuple(value)
+
+    def number(self, key: str) -> float:
+        if not _is_number(value := self._value(key)):
+            raise self._wrong(key, "a number")
+        return float(value)
+
+    def numbers(self, key: str) -> tuple[float, ...]:
+        if not isinstance(value := self._value(key), list) or not all(map(_is_number, value)):
+            raise self._wrong(key, "a list of numbers")
         return tuple(value)
 
     def integer(self, key: str) -> int:
@@ -73,6 +81,10 @@ def read_records(path: Place) -> Iterator[Record]:
         if not isinstance(fields, dict):
             raise UserError(f"{origin}: each line must be one JSON object, {{...}}, not {line[:40]!r}.")
         yield Record(fields, origin)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e300
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -65,6 +65,17 @@ class Prediction:
     relations: tuple[str, ...] = ()
     events: tuple[str, ...] = ()  # by sentence, then relation
     samples: tuple[str, ...] = ()  # every sampled ending, when sampling
+    event_scores: tuple[float, ...] = ()  # from a model that chooses events
+    kept_events: tuple[int, ...] = ()  # the places in `events` of those that it chose
+
+
+@dataclass(frozen=True, slots=True)
+class Likelihood:
+    """Of a story's gold ending: a line of likelihoods.jsonl."""
+
+    nats: float
+    tokens: int
+    vocabulary: int  # its size, which tells tokenizers apart
 
 
 @functools.lru_cache(maxsize=1)  # every relation asks about the same sentence in turn

@@ -17,19 +17,25 @@ from ceg_jax.decoding.search import Strategy
 
 T = TypeVar("T")
 TokenLists = list[list[int]]
+Scored = tuple[float, int]  # an ending's log-probability, and the tokens that count in it
 
 
 class Draft(NamedTuple):
     endings: list[str]  # one, or the samples
     events: list[str]
+    event_scores: Sequence[float] = ()
+    kept_events: Sequence[int] = ()
 
 
 class Writer(Protocol):
     def write(self, stories: Sequence[Story], ways: Sequence[DecodeOptions]) -> list[list[Draft]]:
         """For each way of decoding, a draft for each story. Only the contexts are read."""
 
-    def likelihoods(self, items: Sequence[tuple[Story, Sequence[str]]]) -> list[list[tuple[float, int]]]:
-        """For each story's candidate endings: the log-probability, and the tokens scored."""
+    def test(self, stories: Sequence[Story], ways: Sequence[DecodeOptions]) -> tuple[list[list[Draft]], list[Scored]]:
+        """The same drafts, and how likely each story's gold ending is."""
+
+    def likelihoods(self, items: Sequence[tuple[Story, Sequence[str]]]) -> list[list[Scored]]:
+        """For each story's candidate endings."""
 
     def rehearse(self, stories: Sequence[Story]) -> float:
         """Writes to typical lengths, for an estimate. Returns the FLOP that this needs."""

@@ -3,27 +3,35 @@
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
 
 from ceg_jax.errors import UserError
+from ceg_jax.evaluation.further_tests import Column, column_of
 from ceg_jax.evaluation.metrics import (
     BLEU_KEYS,
     DISTINCT_KEYS,
     LOWERCASE,
     SCORE_KEYS,
+    bleu,
     bleu_statistics,
     score_endings,
     score_title,
 )
 from ceg_jax.evaluation.published import PUBLISHED, TEST_STORIES, Published, difference_from_test_set
-from ceg_jax.evaluation.significance import RESAMPLES, BleuTest, paired_bootstrap
+from ceg_jax.evaluation.results import Scoring
+from ceg_jax.evaluation.significance import (
+    DIFFERENCE_TITLES,
+    FEW_STORIES,
+    RESAMPLES,
+    TEST_COLUMNS,
+    Tested,
+    paired_bootstrap,
+)
 from ceg_jax.evaluation.systems import System
 from ceg_jax.evaluation.tables import render_note, render_table
-
-_FEW_STORIES = 30
-_TEST_COLUMNS = ("low", "high", "difference", "difference_low", "difference_high", "p")
 
 
 class Table(NamedTuple):
@@ -34,7 +42,7 @@ class Table(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Result:
     name: str
-    bleu: Sequence[BleuTest]
+    bleu: Sequence[Tested]
     distinct: Sequence[float]
     seeds: int
 
@@ -43,6 +51,8 @@ class Result:
 class Comparison:
     results: Sequence[Result]
     lowercased: Sequence[Result]
+    further: Sequence[Column]
+    references: int  # the most that a story has
     published: Sequence[Published]
     baseline: str
     stories: int
@@ -57,20 +67,27 @@ class Comparison:
 
 
 def compare(
-    systems: Sequence[System], *, baseline: str | None = None, published: bool = False, seed: int = 0
+    systems: Sequence[System],
+    *,
+    baseline: str | None = None,
+    published: bool = False,
+    seed: int = 0,
+    scoring: Scoring | None = None,
 ) -> Comparison:
     """Scores systems that `read_systems` has read. The baseline is the first, unless one is named."""
     names = [system.name for system in systems]
     if baseline is not None and baseline not in names:
         raise UserError(f"No system is named {baseline!r}. --baseline is one of: {', '.join(map(repr, names))}.")
     place = 0 if baseline is None else names.index(baseline)
-    targets = _targets(systems[0])
+    _require_targets(systems[0])
+    scoring = scoring or Scoring()
+    targets = scoring.targets(systems[0].predictions)
 
     def results(cased: Callable[[str], str]) -> list[Result]:
-        gold, runs = list(map(cased, targets)), [(system.predictions, *system.other_seeds) for system in systems]
+        gold, runs = [list(map(cased, own)) for own in targets], [system.runs for system in systems]
         endings = [[[cased(line.ending) for line in run] for run in seeds] for seeds in runs]
         tests = paired_bootstrap(
-            [np.stack([bleu_statistics(run, gold) for run in own]) for own in endings], place, seed
+            [np.stack([bleu_statistics(run, gold) for run in own]) for own in endings], bleu, place, seed
         )
         scores = [[score_endings(run, gold) for run in own] for own in endings]
         distinct = [[statistics.fmean(run[key] for run in own) for key in DISTINCT_KEYS] for own in scores]
@@ -79,6 +96,8 @@ def compare(
     return Comparison(
         results=results(str),
         lowercased=results(str.lower),
+        further=[column_of(key, systems, targets, scoring, names[place], seed) for key in scoring.shown],
+        references=max(map(len, targets)),
         published=PUBLISHED if published else (),
         baseline=names[place],
         stories=len(targets),
@@ -92,6 +111,7 @@ def render_comparison(comparison: Comparison, format: str) -> str:
     if format == "csv":
         return render_table(*_flat_table(comparison), format)
     tables = [make(comparison, lowercased) for lowercased in (False, True) for make in (score_table, difference_table)]
+    tables += further_tables(comparison)
     lines = "\n".join(render_note(note, format) for note in notes(comparison))
     return "\n\n".join([*(render_table(*table, format) for table in tables if table.rows), lines])
 
@@ -100,7 +120,7 @@ def score_table(comparison: Comparison, lowercased: bool = False) -> Table:
     rows = [
         [
             result.name,
-            *(f"{test.score.value:.2f} ± {(test.score.high - test.score.low) / 2:.2f}" for test in result.bleu),
+            *(test.score.with_margin for test in result.bleu),
             *(f"{score:.2f}" for score in result.distinct),
             comparison.mark(result),
         ]
@@ -115,19 +135,31 @@ def score_table(comparison: Comparison, lowercased: bool = False) -> Table:
 
 def difference_table(comparison: Comparison, lowercased: bool = False) -> Table:
     rows = [
-        [
-            result.name,
-            score_title(key),
-            f"{test.difference.value:+.2f}",
-            f"({test.difference.low:+.2f}, {test.difference.high:+.2f})",
-            "<0.001" if test.p < 0.001 else f"{test.p:.3f}",
-        ]
+        [result.name, score_title(key), *test.difference_cells()]
         for result in (comparison.lowercased if lowercased else comparison.results)
         if result.name != comparison.baseline
         for key, test in zip(BLEU_KEYS, result.bleu, strict=True)
     ]
     title = f"Against {comparison.baseline}" + (", lowercased" if lowercased else "")
-    return Table([title, "Score", "Difference", "95% interval", "p"], rows)
+    return Table([title, "Score", *DIFFERENCE_TITLES], rows)
+
+
+def further_tables(comparison: Comparison) -> list[Table]:
+    """The scores and the differences, if any further metric was asked for."""
+    if not (columns := comparison.further):
+        return []
+    names = [result.name for result in comparison.results]
+    scores = [[name, *(c.tests[name].score.with_margin if name in c.tests else "" for c in columns)] for name in names]
+    differences = [
+        [name, column.title, *column.tests[name].difference_cells()]
+        for name in names
+        for column in columns
+        if name != comparison.baseline and name in column.paired
+    ]
+    return [
+        Table(["System", *(column.title for column in columns)], scores),
+        Table([f"Against {comparison.baseline}", "Score", *DIFFERENCE_TITLES], differences),
+    ]
 
 
 def notes(comparison: Comparison) -> list[str]:
@@ -137,6 +169,8 @@ def notes(comparison: Comparison) -> list[str]:
         f"{comparison.stories:,} stories. ± is half the width of a 95% interval. Intervals and two-sided p-values "
         f"are from {RESAMPLES:,} paired resamples of the stories, with seed {comparison.seed}.",
         *([seeds] if any(result.seeds > 1 for result in comparison.results) else []),
+        *([f"A story has up to {comparison.references} references."] if comparison.references > 1 else []),
+        *(column.note for column in comparison.further if column.note),
         *(f"{row.name}: {row.provenance}." for row in comparison.published),
     ]
 
@@ -146,8 +180,10 @@ def warnings(comparison: Comparison) -> list[str]:
     found = []
     if comparison.is_sample:
         found.append("These scores are on the bundled sample's stories, and say nothing about quality on ROCStories.")
-    if comparison.stories < _FEW_STORIES:
-        found.append(f"With fewer than {_FEW_STORIES} stories, the intervals and p-values are not to be trusted.")
+    if comparison.stories < FEW_STORIES:
+        found.append(f"With fewer than {FEW_STORIES} stories, the intervals and p-values are not to be trusted.")
+    if comparison.published and comparison.references > 1:
+        found.append("The published rows had one reference a story, so they are not comparable with the others.")
     if comparison.unlike_published:
         found.append(
             f"These {comparison.stories:,} stories are not the paper's full test set of {TEST_STORIES:,}, so the "
@@ -158,14 +194,15 @@ def warnings(comparison: Comparison) -> list[str]:
 
 def _flat_table(comparison: Comparison) -> Table:
     """Everything in one table with a number a cell, for a script or a spreadsheet."""
-    keys = [*SCORE_KEYS, *(f"{key}_{column}" for key in BLEU_KEYS for column in _TEST_COLUMNS)]
+    keys = [*SCORE_KEYS, *(f"{key}_{column}" for key in BLEU_KEYS for column in TEST_COLUMNS)]
 
     def cells(result: Result) -> list[str]:
         figures = [*(test.score.value for test in result.bleu), *result.distinct]
-        for test in result.bleu:
-            gap = test.difference
-            figures += [test.score.low, test.score.high, gap.value, gap.low, gap.high, test.p]
-        return [f"{figure:.4f}" for figure in figures]
+        return [f"{figure:.4f}" for figure in (*figures, *(each for test in result.bleu for each in test.figures))]
+
+    def further_cells(column: Column, name: str) -> list[str]:
+        figures = [test.score.value, *test.figures] if (test := column.tests.get(name)) else []
+        return [f"{figure:.4f}" for figure in figures[: None if name in column.paired else 3]]
 
     stories, baseline, nothing = str(comparison.stories), comparison.baseline, [""] * len(keys)
     rows = [
@@ -176,20 +213,23 @@ def _flat_table(comparison: Comparison) -> Table:
         figures = [*_cells(row), *nothing[len(SCORE_KEYS) :]]
         cased, lower = (nothing, figures) if row.is_lowercased else (figures, nothing)
         rows.append([row.name, row.mark, str(row.stories), *cased, "", "", *lower])
-    return Table(["system", "note", "stories", *keys, "baseline", "seeds", *(LOWERCASE + key for key in keys)], rows)
+    header = ["system", "note", "stories", *keys, "baseline", "seeds", *(LOWERCASE + key for key in keys)]
+    for column in comparison.further:
+        header += [column.key, *(f"{column.key}_{name}" for name in TEST_COLUMNS)]
+        for line, result in zip_longest(rows, comparison.results):
+            line += further_cells(column, result.name) if result else []
+            line += [""] * (len(header) - len(line))
+    return Table(header, rows)
 
 
 def _cells(row: Published) -> list[str]:
     return ["" if score is None else str(score) for score in row.scores]
 
 
-def _targets(system: System) -> list[str]:
-    targets = []
+def _require_targets(system: System) -> None:
     for number, line in enumerate(system.predictions, 1):
         if line.target is None:
             raise UserError(
                 f"Story {number} of {system.name!r} has no gold ending to score against. "
                 "Use the output of `ceg evaluate`, not of `ceg generate`."
             )
-        targets.append(line.target)
-    return targets

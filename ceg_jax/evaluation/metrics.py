@@ -1,8 +1,9 @@
 """BLEU and DISTINCT as the paper computes them: cased, on spaCy's English tokens, with no smoothing."""
 
+import operator
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from functools import cache
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, reduce
 from itertools import zip_longest
 from typing import Any
 
@@ -17,16 +18,15 @@ SCORE_KEYS = BLEU_KEYS + DISTINCT_KEYS
 LOWERCASE = "lowercase_"  # starts the key of a score that lowercases endings and targets first
 
 Tokens = tuple[str, ...]
+Target = str | Sequence[str]  # a story's gold ending, or several
 
 # The columns of a story's BLEU statistics. Their sums over any set of stories determine that set's BLEU.
 _MATCHES, _TOTALS, _TARGET_LENGTH = slice(0, 4), slice(4, 8), 8
 _STATISTICS = 9
 
 
-def score_endings(endings: Iterable[str], targets: Iterable[str]) -> dict[str, float]:
+def score_endings(endings: Iterable[str], targets: Iterable[Target]) -> dict[str, float]:
     """Returns `bleu_1` to `bleu_4` and `distinct_1` to `distinct_4`, from 0 to 100, reading each argument once."""
-    if isinstance(endings, str) or isinstance(targets, str):
-        raise UserError("score_endings takes a list of endings and a list of targets, not single strings.")
     sums = np.zeros(_STATISTICS, np.int64)
     seen: list[set[Tokens]] = [set() for _ in ORDERS]
     for ending, target in _token_pairs(endings, targets):
@@ -37,8 +37,8 @@ def score_endings(endings: Iterable[str], targets: Iterable[str]) -> dict[str, f
     return {key: float(score) for key, score in zip(SCORE_KEYS, [*bleu(sums), *shares], strict=True)}
 
 
-def bleu_statistics(endings: Iterable[str], targets: Iterable[str]) -> np.ndarray:
-    """Returns [stories, 9] counts: clipped matches and n-grams for each order, then the target's length."""
+def bleu_statistics(endings: Iterable[str], targets: Iterable[Target]) -> np.ndarray:
+    """Returns [stories, 9] counts: clipped matches and n-grams for each order, then the nearest target's length."""
     return np.array([_statistics(ending, target) for ending, target in _token_pairs(endings, targets)], np.int64)
 
 
@@ -68,21 +68,25 @@ def score_title(key: str) -> str:
     return key.upper().replace("_", "-")
 
 
-def _statistics(ending: Tokens, target: Tokens) -> list[int]:
-    matches = [(ngrams(ending, n) & ngrams(target, n)).total() for n in ORDERS]
+def _statistics(ending: Tokens, targets: Sequence[Tokens]) -> list[int]:
+    most = (reduce(operator.or_, (ngrams(target, n) for target in targets)) for n in ORDERS)
+    matches = [(ngrams(ending, n) & allowed).total() for n, allowed in zip(ORDERS, most, strict=True)]
     totals = [max(len(ending) - n + 1, 0) for n in ORDERS]
-    return [*matches, *totals, len(target)]
+    return [*matches, *totals, min(map(len, targets), key=lambda length: (abs(length - len(ending)), length))]
 
 
-def _token_pairs(endings: Iterable[str], targets: Iterable[str]) -> Iterator[tuple[Tokens, Tokens]]:
-    if isinstance(endings, str) or isinstance(targets, str):
-        raise UserError("Endings and targets are each a list of strings, not one string.")
+def _token_pairs(endings: Iterable[str], targets: Iterable[Target]) -> Iterator[tuple[Tokens, list[Tokens]]]:
+    if any(isinstance(side, str) or not isinstance(side, Iterable) for side in (endings, targets)):
+        raise UserError("score_endings takes a list of endings and a list of targets, not single strings or values.")
     ending_count = target_count = 0
     for ending, target in zip_longest(endings, targets):
         ending_count += ending is not None
         target_count += target is not None
         if ending is not None and target is not None:
-            yield tokenize(ending), tokenize(target)
+            own: Sequence[Any] = target if isinstance(target, list | tuple) else [target]
+            if not own or not all(isinstance(text, str) for text in (ending, *own)):
+                raise UserError(f"Story {ending_count}: an ending is a text, and a target a text or a list of texts.")
+            yield tokenize(ending), list(map(tokenize, own))
         elif ending_count == target_count:
             raise UserError("An ending or a target is None. Every story needs both to be scored.")
     if ending_count != target_count:

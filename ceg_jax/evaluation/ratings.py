@@ -14,7 +14,9 @@ from ceg_jax.data.preview import printable
 from ceg_jax.data.tables import Row, read_table
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.agreement import exact_agreement, ordinal_alpha
+from ceg_jax.evaluation.further import mean_of
 from ceg_jax.evaluation.sheets import COLUMNS, SCALES, Item, Key
+from ceg_jax.evaluation.significance import Tested, paired_bootstrap
 from ceg_jax.storage import Place
 
 logger = logging.getLogger(__name__)
@@ -28,7 +30,7 @@ _RATING = re.compile(r"([123])([.,]0+)?")  # a column formatted with decimals is
 class Summary:
     """The outcome on one scale."""
 
-    means: dict[str, float]  # by system; empty if no story has all its endings rated
+    means: dict[str, Tested]  # by system; empty if no story has all its endings rated
     stories: int
     alpha: float | None
     exact_agreement: float | None
@@ -45,7 +47,7 @@ def read_sheets(paths: Sequence[Place], key: Key) -> list[Ratings]:
     return raters
 
 
-def summarise(raters: Sequence[Ratings], key: Key, scale: str) -> Summary:
+def summarise(raters: Sequence[Ratings], key: Key, scale: str, baseline: int = 0, seed: int = 0) -> Summary:
     """Averages over an ending's raters and then over stories, so that every story weighs the same."""
     units = [[rater[item.id, scale] for rater in raters if (item.id, scale) in rater] for item in key.items]
     stories: defaultdict[int, dict[str, float]] = defaultdict(dict)
@@ -54,7 +56,9 @@ def summarise(raters: Sequence[Ratings], key: Key, scale: str) -> Summary:
             stories[item.story].update(dict.fromkeys(item.systems, fmean(unit)))
     # Means over different stories could not be compared.
     whole = [story for story in stories.values() if len(story) == len(key.systems)]
-    means = {system: fmean(story[system] for story in whole) for system in key.systems} if whole else {}
+    rated = [mean_of([story[system] for story in whole]) for system in key.systems]
+    tests = paired_bootstrap([own.statistics[None] for own in rated], rated[0].score, baseline, seed) if whole else []
+    means = {system: test for system, [test] in zip(key.systems, tests, strict=False)}
     return Summary(means, len(whole), ordinal_alpha(units), exact_agreement(units))
 
 

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ceg_jax.data.leftovers import leftovers
 from ceg_jax.errors import UserError
-from ceg_jax.evaluation.comparison import Comparison, difference_table, notes, score_table, warnings
+from ceg_jax.evaluation.comparison import Comparison, difference_table, further_tables, notes, score_table, warnings
 from ceg_jax.evaluation.curves import MAX_POINTS, draw, read_charts
 from ceg_jax.evaluation.systems import Location, System
 
@@ -42,6 +42,7 @@ def render_report(locations: Sequence[Location], systems: Sequence[System], comp
         scores=comparison and score_table(comparison),
         differences=comparison and difference_table(comparison),
         lowercased=comparison and (score_table(comparison, True), difference_table(comparison, True)),
+        further=further_tables(comparison) if comparison else [],
         notes=notes(comparison) + seeds if comparison else [],
         warnings=unfinished + left_over + (warnings(comparison) if comparison else []),
         charts=[(chart.title, base64.b64encode(draw(chart, colours)).decode()) for chart in charts],
@@ -62,6 +63,8 @@ def _cases(systems: Sequence[System], colours: dict[str, str]) -> dict[str, Any]
                 "relations": _relations(system),
                 "endings": [line.ending for line in system.predictions],
                 "events": [line.events for line in system.predictions],
+                "scores": [[round(score, 2) for score in line.event_scores] for line in system.predictions],
+                "kept": [line.kept_events for line in system.predictions],
             }
             for system in systems
         ],

@@ -1,11 +1,17 @@
 """What an evaluation leaves behind: metrics.json, predictions.jsonl and the table on the screen."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ceg_jax.data.records import Story
+from ceg_jax.data.endings import read_targets
+from ceg_jax.data.records import Likelihood, Prediction
+from ceg_jax.evaluation import further
+from ceg_jax.evaluation.bertscore import BertScorer
+from ceg_jax.evaluation.further import BERTSCORE, OF_TEXT, PERPLEXITY, Measured, Texts
 from ceg_jax.evaluation.metrics import LOWERCASE, SCORE_KEYS, score_endings, score_title
 from ceg_jax.evaluation.tables import render_table
+from ceg_jax.storage import Place
 
 METRICS = "metrics.json"
 PREDICTIONS = "predictions.jsonl"
@@ -17,19 +23,42 @@ SAMPLE_NOTICE = (
 )
 
 
-def scores_of(endings: Iterable[str], stories: Sequence[Story]) -> dict[str, Any]:
-    texts = list(endings), [story.ending or "" for story in stories]
-    lowercased = score_endings(*(map(str.lower, side) for side in texts))
-    return {"stories": len(stories)} | score_endings(*texts) | {LOWERCASE + key: lowercased[key] for key in SCORE_KEYS}
+@dataclass(frozen=True)
+class Scoring:
+    """What a user adds to the usual scores."""
+
+    shown: Sequence[str] = ()  # further metrics
+    references: Sequence[Place] = ()
+    available: int | None = None  # stories before --limit, which a file of references may cover
+    bert: BertScorer | None = None
+
+    def targets(self, lines: Sequence[Prediction]) -> list[list[str]]:
+        return read_targets(lines, self.references, self.available)
+
+    def measure(self, key: str, lines: Sequence[Prediction], targets: Sequence[Sequence[str]]) -> Measured:
+        texts = Texts([line.story for line in lines], [line.ending for line in lines], targets)
+        return self.bert.measure(texts) if self.bert and key == BERTSCORE else further.measure(key, texts)
+
+    def scores(self, lines: Sequence[Prediction], likelihoods: Sequence[Likelihood] = ()) -> dict[str, Any]:
+        endings, targets = [line.ending for line in lines], self.targets(lines)
+        lowercased = score_endings(map(str.lower, endings), ([text.lower() for text in own] for own in targets))
+        scores: dict[str, Any] = {"stories": len(lines)} | score_endings(endings, targets)
+        scores |= {LOWERCASE + key: lowercased[key] for key in SCORE_KEYS}
+        for key in (*OF_TEXT, BERTSCORE) if self.bert else OF_TEXT:
+            measured = self.measure(key, lines, targets)
+            scores |= {key: measured.value} | ({f"{key}_signature": measured.signature} if measured.signature else {})
+        return scores | {PERPLEXITY: further.perplexity(likelihoods).value if likelihoods else None}
 
 
-def describe(metrics: dict[str, Any]) -> str:
+def describe(metrics: dict[str, Any], shown: Sequence[str] = ()) -> str:
     rows = [["stories", str(metrics["stories"])], *([score_title(key), f"{metrics[key]:.4f}"] for key in SCORE_KEYS)]
     for key in SCORE_KEYS:
         if LOWERCASE + key in metrics:  # a run of an earlier release has none
             rows.append([f"{score_title(key)}, lowercased", f"{metrics[LOWERCASE + key]:.4f}"])
+    rows += [[further.TITLES[key], "" if metrics[key] is None else f"{metrics[key]:.4f}"] for key in shown]
     for key in ("event_loss", "ending_loss"):
         if metrics.get(key) is not None:
             rows.append([f"{key.replace('_', ' ')} (for parity only)", f"{metrics[key]:.6f}"])
-    table = render_table(["metric", "value"], rows)
-    return f"{table}\n{SAMPLE_NOTICE}" if metrics["settings"].get("sample") else table
+    notes = [f"{further.TITLES[key]}: {signed}" for key in shown if (signed := metrics.get(f"{key}_signature"))]
+    notice = [SAMPLE_NOTICE] if metrics["settings"].get("sample") else []
+    return "\n".join([render_table(["metric", "value"], rows), *notes, *notice])

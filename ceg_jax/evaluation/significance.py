@@ -1,13 +1,14 @@
-"""The paired bootstrap for BLEU (Koehn, 2004). DISTINCT has none: a resample repeats endings, which lowers it."""
+"""The paired bootstrap (Koehn, 2004). DISTINCT has none: a resample repeats endings, which lowers it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ceg_jax.evaluation.metrics import bleu
-
 RESAMPLES = 10_000
+FEW_STORIES = 30  # too few to resample
+TEST_COLUMNS = ("low", "high", "difference", "difference_low", "difference_high", "p")
+DIFFERENCE_TITLES = ("Difference", "95% interval", "p")
 _DRAWS_AT_ONCE = 1_000_000  # bounds the memory, whatever the number of stories
 
 
@@ -19,23 +20,42 @@ class Estimate:
     low: float
     high: float
 
+    @property
+    def with_margin(self) -> str:
+        return f"{self.value:.2f} ± {(self.high - self.low) / 2:.2f}"
+
 
 @dataclass(frozen=True, slots=True)
-class BleuTest:
+class Tested:
     score: Estimate
     difference: Estimate  # from the baseline
     p: float  # two-sided
 
+    @property
+    def figures(self) -> list[float]:
+        """Those of TEST_COLUMNS."""
+        gap = self.difference
+        return [self.score.low, self.score.high, gap.value, gap.low, gap.high, self.p]
 
-def paired_bootstrap(statistics: Sequence[np.ndarray], baseline: int, seed: int) -> list[list[BleuTest]]:
-    """Tests BLEU-1 to BLEU-4 of each system against the baseline's, given its `bleu_statistics`: [runs, stories, 9].
+    def difference_cells(self, digits: int = 2) -> list[str]:
+        """Under DIFFERENCE_TITLES."""
+        value, low, high = (f"{figure:+.{digits}f}" for figure in self.figures[2:5])
+        return [value, f"({low}, {high})", "<0.001" if self.p < 0.001 else f"{self.p:.3f}"]
 
+
+def paired_bootstrap(
+    statistics: Sequence[np.ndarray], scores_of: Callable[[np.ndarray], np.ndarray], baseline: int, seed: int
+) -> list[list[Tested]]:
+    """Tests each system's scores against the baseline's, given its statistics: [runs, stories, columns].
+
+    `scores_of` turns sums of [..., columns] into [..., scores].
     A system's score is its runs' mean, and a resample draws its runs as well as the stories (Sellam et al., 2022).
     """
-    scores = np.stack([bleu(runs.sum(axis=1)).mean(axis=0) for runs in statistics])  # [systems, orders]
-    of_runs = np.split(_resampled_bleu(np.concatenate(statistics), seed), np.cumsum(list(map(len, statistics)))[:-1])
+    scores = np.stack([scores_of(runs.sum(axis=1)).mean(axis=0) for runs in statistics])  # [systems, scores]
+    of_all_runs = scores_of(_resampled_sums(np.concatenate(statistics), seed))
+    of_runs = np.split(of_all_runs, np.cumsum(list(map(len, statistics)))[:-1])
     generator = np.random.default_rng([seed, 1])
-    resampled = [  # each [resamples, orders]
+    resampled = [  # each [resamples, scores]
         runs[generator.integers(len(runs), size=runs.shape[:2]), np.arange(RESAMPLES)].mean(axis=0) for runs in of_runs
     ]
     return [
@@ -44,7 +64,7 @@ def paired_bootstrap(statistics: Sequence[np.ndarray], baseline: int, seed: int)
     ]
 
 
-def _resampled_bleu(statistics: np.ndarray, seed: int) -> np.ndarray:
+def _resampled_sums(statistics: np.ndarray, seed: int) -> np.ndarray:
     stories = statistics.shape[1]
     generator = np.random.default_rng(seed)
     counts = statistics.astype(np.float64)  # exact at these sizes, and only floats get a fast matrix product
@@ -55,14 +75,14 @@ def _resampled_bleu(statistics: np.ndarray, seed: int) -> np.ndarray:
         drawn = generator.integers(stories, size=(size, stories)) + stories * np.arange(size)[:, None]
         times_drawn = np.bincount(drawn.ravel(), minlength=size * stories).reshape(size, stories)
         sums.append(times_drawn.astype(np.float64) @ counts)  # every system gets the same draws: that is the pairing
-    return bleu(np.concatenate(sums, axis=1))
+    return np.concatenate(sums, axis=1)
 
 
-def _test(score: float, scores: np.ndarray, difference: float, differences: np.ndarray) -> BleuTest:
+def _test(score: float, scores: np.ndarray, difference: float, differences: np.ndarray) -> Tested:
     # Ties count on both sides, so a system against itself has p = 1. Adding one keeps p above 0.
     rarer_side = min(np.count_nonzero(differences <= 0), np.count_nonzero(differences >= 0))
     p = min(1.0, 2 * (int(rarer_side) + 1) / (len(differences) + 1))
-    return BleuTest(_estimate(score, scores), _estimate(difference, differences), p)
+    return Tested(_estimate(score, scores), _estimate(difference, differences), p)
 
 
 def _estimate(value: float, resampled: np.ndarray) -> Estimate:

@@ -48,6 +48,12 @@ class System:
     predictions: Sequence[Prediction]
     is_sample: bool = False  # its stories are the bundled sample's
     other_seeds: Sequence[Sequence[Prediction]] = ()  # `predictions` is the first seed's
+    folders: Sequence[Place] = ()  # of each seed's evaluation; none for a file of the user's own
+    available: int = 0  # the stories before --limit
+
+    @property
+    def runs(self) -> list[Sequence[Prediction]]:
+        return [self.predictions, *self.other_seeds]
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +98,14 @@ def read_systems(locations: Sequence[Location], data: Data | None, limit: int = 
     ]
     for other in told[1:]:
         _require_same_stories(*told[0], *other)
-    return [replace(first, other_seeds=[system.predictions for _, system in others]) for (_, first), *others in runs]
+    return [
+        replace(
+            seeds[0][1],
+            other_seeds=[system.predictions for _, system in seeds[1:]],
+            folders=[folder for _, system in seeds for folder in system.folders],
+        )
+        for seeds in runs
+    ]
 
 
 def copy_baseline(like: System) -> System:
@@ -132,9 +145,13 @@ def _read_system(location: Location, data: Data | None, limit: int) -> System:
     path = _endings_file(location)
     if data:
         predictions = read_predictions(path, data.stories, available=data.available, system=location.name)
+        available = data.available
     else:
-        predictions = read_prediction_lines(path, system=location.name)[: limit or None]
-    return System(location.name, predictions, bool(data and data.is_sample) or _scored_on_sample(path))
+        whole = read_prediction_lines(path, system=location.name)
+        predictions, available = whole[: limit or None], len(whole)
+    folders = [path.parent] if path.name == "predictions.jsonl" else []
+    is_sample = bool(data and data.is_sample) or _scored_on_sample(path)
+    return System(location.name, predictions, is_sample, folders=folders, available=available)
 
 
 def _endings_file(location: Location) -> Place:

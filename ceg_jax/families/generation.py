@@ -9,10 +9,10 @@ from jax.sharding import Mesh
 
 from ceg_jax import sharding
 from ceg_jax.data.labels import names_of
-from ceg_jax.data.records import Prediction, Story
+from ceg_jax.data.records import Likelihood, Prediction, Story
 from ceg_jax.decoding.devices import Devices
 from ceg_jax.decoding.options import DecodeOptions
-from ceg_jax.decoding.writer import Draft
+from ceg_jax.decoding.writer import Draft, Scored
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.consensus import minimum_bayes_risk
 from ceg_jax.families.base import Family
@@ -22,7 +22,8 @@ from ceg_jax.nn.tensors import Params
 from ceg_jax.progress import progress
 
 T = TypeVar("T")
-Chosen = tuple[str, list[str], list[str]]  # the ending, the events and the samples: plain enough to cross hosts
+# The ending, the events, the samples, the events' scores and those kept: plain enough to cross hosts.
+Chosen = tuple[str, Sequence[str], Sequence[str], Sequence[float], Sequence[int]]
 
 MEMORY_ADVICE = "Lower decode.batch_size (--batch_size), or the number of beams or samples."
 
@@ -42,11 +43,8 @@ def stories_at_once(spec: Family, options: DecodeOptions, mesh: Mesh, stories: i
 
 def choose(draft: Draft, options: DecodeOptions) -> Chosen:
     endings = draft.endings
-    return (
-        endings[minimum_bayes_risk(endings) if len(endings) > 1 else 0],
-        draft.events,
-        endings if options.samples else [],
-    )
+    ending = endings[minimum_bayes_risk(endings) if len(endings) > 1 else 0]
+    return ending, draft.events, endings if options.samples else [], draft.event_scores, draft.kept_events
 
 
 class Generator:
@@ -62,27 +60,33 @@ class Generator:
         self._writer = spec.fused(mesh).writer(devices, options, self._per_host)
 
     def predictions(self, stories: Sequence[Story], title: str = "decoding") -> Iterator[Prediction]:
-        return (only for [only] in self.in_several_ways(stories, [self._options], title))
+        return (only for [only], _ in self.in_several_ways(stories, [self._options], title))
 
     def in_several_ways(
-        self, stories: Sequence[Story], ways: Sequence[DecodeOptions], title: str = "decoding"
-    ) -> Iterator[list[Prediction]]:
+        self, stories: Sequence[Story], ways: Sequence[DecodeOptions], title: str, *, with_targets: bool = False
+    ) -> Iterator[tuple[list[Prediction], Likelihood | None]]:
         """Each story's ending under each of the settings. Any events, which are most of the work, are written once."""
 
-        def work(batch: Sequence[Story]) -> list[list[Chosen]]:
-            return [list(map(choose, drafts, ways)) for drafts in zip(*self._writer.write(batch, ways), strict=True)]
+        def work(batch: Sequence[Story]) -> list[Any]:
+            writer = self._writer
+            drafts, scored = writer.test(batch, ways) if with_targets else (writer.write(batch, ways), [])
+            return list(
+                itertools.zip_longest((list(map(choose, own, ways)) for own in zip(*drafts, strict=True)), scored)
+            )
 
-        for story, results in zip(stories, self._each(stories, work, title), strict=True):
-            yield [self._prediction(story, chosen) for chosen in results]
+        for story, (results, target) in zip(stories, self._each(stories, work, title), strict=True):
+            likelihood = Likelihood(-target[0], target[1], len(self._spec.tokenizer)) if target else None
+            yield [self._prediction(story, chosen) for chosen in results], likelihood
 
-    def likelihoods(self, items: Sequence[tuple[Story, Sequence[str]]]) -> Iterator[list[tuple[float, int]]]:
-        """For each story's candidate endings: the log-probability, and the tokens scored."""
+    def likelihoods(self, items: Sequence[tuple[Story, Sequence[str]]]) -> Iterator[list[Scored]]:
+        """For each story's candidate endings."""
         return self._each(items, self._writer.likelihoods, "scoring")
 
     def _prediction(self, story: Story, chosen: Chosen) -> Prediction:
-        ending, events, samples = chosen
+        ending, events, samples, scores, kept = chosen
         names = names_of(self._spec.relations) if events else ()
-        return Prediction(story.context, story.ending, ending, names, tuple(events), tuple(samples))
+        lists = tuple(events), tuple(samples), tuple(scores), tuple(kept)
+        return Prediction(story.context, story.ending, ending, names, *lists)
 
     def _each(self, items: Sequence[T], work: Callable[[Sequence[T]], list[Any]], title: str) -> Iterator[Any]:
         with progress(title, len(items), "stories") as advance:

@@ -17,7 +17,7 @@ from ceg_jax.data.records import Story
 from ceg_jax.decoding.devices import Devices
 from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.decoding.search import Items, Strategy, search
-from ceg_jax.decoding.writer import Draft, TokenLists, Written, ending_strategy, in_groups, sampling_seeds
+from ceg_jax.decoding.writer import Draft, Scored, TokenLists, Written, ending_strategy, in_groups, sampling_seeds
 from ceg_jax.nn.loss import token_nats
 from ceg_jax.nn.tensors import Params
 
@@ -35,6 +35,11 @@ class SimpleWriter:
     def write(self, stories: Sequence[Story], ways: Sequence[DecodeOptions]) -> list[list[Draft]]:
         read, decode = self._read(stories), self._spec.tokenizer.decode
         return [[Draft(decode(endings), []) for endings in self._write_tokens(*read, way)] for way in ways]
+
+    def test(self, stories: Sequence[Story], ways: Sequence[DecodeOptions]) -> tuple[list[list[Draft]], list[Scored]]:
+        return self.write(stories, ways), [
+            only for [only] in self.likelihoods([(s, [s.ending or ""]) for s in stories])
+        ]
 
     def _write_tokens(
         self, contexts: Ragged, reading: Any, options: DecodeOptions, lengths: Any = None
@@ -54,7 +59,7 @@ class SimpleWriter:
         written = self._devices.call(write_endings, reading, Items(**arrays), spec=self._spec, strategy=strategy)
         return in_groups(written.lists(table != NOTHING), [copies] * len(contexts))
 
-    def likelihoods(self, items: Sequence[tuple[Story, Sequence[str]]]) -> list[list[tuple[float, int]]]:
+    def likelihoods(self, items: Sequence[tuple[Story, Sequence[str]]]) -> list[list[Scored]]:
         counts = [len(endings) for _, endings in items]
         candidates = [replace(story, ending=ending) for story, endings in items for ending in endings]
         tokens, table = self._spec.checked_pairs(candidates).endings, self._table(counts)

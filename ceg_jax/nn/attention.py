@@ -51,10 +51,13 @@ class Attention(nn.Module):
 
 
 def attend(queries: Array, attended: KeyValues, mask: Array, dropout: Noise, compute: Compute) -> Array:
-    if compute.fused:  # the compiler cancels these transposes against the caller's
+    """A mask of floats is added to the logits."""
+    is_bias = jnp.issubdtype(mask.dtype, jnp.floating)
+    if compute.fused and not is_bias:  # the compiler cancels these transposes against the caller's
         groups = (jax.lax.collapse(x.swapaxes(2, 3), 0, 2) for x in (queries, attended.keys, attended.values))
         mixed = fused_attention(*groups, jax.lax.collapse(mask, 0, 2), dropout)
         return mixed.reshape(*mask.shape[:2], *mixed.shape[1:]).swapaxes(2, 3)
     scores = product("prhqd,prhkd->prhqk", queries, attended.keys, compute, "float32")
-    weights = jax.nn.softmax(jnp.where(mask[:, :, None], scores / math.sqrt(queries.shape[-1]), MASKED))
+    scores, mask = scores / math.sqrt(queries.shape[-1]), mask[:, :, None]
+    weights = jax.nn.softmax(scores + mask if is_bias else jnp.where(mask, scores, MASKED))
     return product("prhqk,prhkd->prhqd", dropout.drop(weights).astype(queries.dtype), attended.values, compute)

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from ceg_jax import sharding, storage
-from ceg_jax.evaluation.results import METRICS, SAMPLE_NOTICE
+from ceg_jax.evaluation.results import METRICS, SAMPLE_NOTICE, Scoring
 from ceg_jax.families.base import Plan
 from ceg_jax.families.saved import load_params
 from ceg_jax.interrupts import deferring_interrupts
@@ -74,4 +74,4 @@ def _run_stages(plan: Plan, run: RunFolder, stop_after: str | None) -> dict[str,
         "events": "generated",
     }
     params = load_params(run.model, plan.joint)
-    return score_model(plan.joint, params, plan.stories["test"], {run.test: settings.decode}, used)[0]
+    return score_model(plan.joint, params, plan.stories["test"], {run.test: settings.decode}, used, Scoring())[0]

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,11 +15,13 @@ from ceg_jax import sharding, storage
 from ceg_jax.batching.batches import Batches
 from ceg_jax.data.endings import prediction_line
 from ceg_jax.data.leftovers import LOWERCASE_ADVICE
-from ceg_jax.data.records import Story
+from ceg_jax.data.likelihoods import LIKELIHOODS, likelihood_line, read_likelihoods
+from ceg_jax.data.records import Prediction, Story
 from ceg_jax.decoding.devices import Devices
 from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.decoding.resumable import write_lines
-from ceg_jax.evaluation.results import METRICS, PREDICTIONS, scores_of
+from ceg_jax.errors import UserError
+from ceg_jax.evaluation.results import METRICS, PREDICTIONS, Scoring
 from ceg_jax.families.base import Family
 from ceg_jax.families.generation import Generator, check_contexts
 from ceg_jax.interrupts import Stopped, stop_requested
@@ -70,26 +72,39 @@ def score_model(
     stories: Sequence[Story],
     ways: Mapping[Place, DecodeOptions],
     settings: dict[str, Any],
+    scoring: Scoring,
 ) -> list[dict[str, Any]]:
-    """Writes both files into each folder, with its way of decoding, after any predictions that are there already."""
-    options = list(ways.values())
+    """Writes the results into each folder, with its way of decoding, after any lines that are there already."""
+    options, with_targets = list(ways.values()), _reads_targets(spec, stories)
     generator = Generator(spec, params, options[0], len(stories))
-    write_lines(
-        [folder / PREDICTIONS for folder in ways],
-        stories,
-        generator.batch_size,
-        lambda rest: (list(map(prediction_line, found)) for found in generator.in_several_ways(rest, options, "test")),
-    )
+
+    def lines(rest: Sequence[Story]) -> Iterator[list[str]]:
+        for predictions, likelihood in generator.in_several_ways(rest, options, "test", with_targets=with_targets):
+            shared = [likelihood_line(predictions[0], likelihood)] * len(ways) if likelihood else []
+            yield [*map(prediction_line, predictions), *shared]
+
+    names = (PREDICTIONS, LIKELIHOODS) if with_targets else (PREDICTIONS,)
+    write_lines([folder / name for name in names for folder in ways], stories, generator.batch_size, lines)
     parity = mean_losses(spec, params, stories) if _are_labelled(stories) else {}
 
     def score(folder: Place) -> dict[str, Any]:
-        lines = storage.read_bytes(folder / PREDICTIONS).splitlines()
-        endings = [json.loads(line)["ending"] for line in lines]
+        endings = [json.loads(line)["ending"] for line in storage.read_bytes(folder / PREDICTIONS).splitlines()]
         if "".join(endings).islower() and not "".join(story.ending or "" for story in stories).islower():
             log.warning("The endings in %s are all in lower case. %s", folder, LOWERCASE_ADVICE)
-        scores = scores_of(endings, stories)
+        written = [Prediction(s.context, s.ending, ending) for s, ending in zip(stories, endings, strict=True)]
+        scores = scoring.scores(written, read_likelihoods(folder / LIKELIHOODS, written) if with_targets else ())
         metrics = scores | parity | {"settings": settings | {"decode": dataclasses.asdict(ways[folder])}}
         storage.write_json(folder / METRICS, metrics)
         return metrics
 
     return sharding.on_lead(lambda: list(map(score, ways)))
+
+
+def _reads_targets(spec: Family, stories: Sequence[Story]) -> bool:
+    """Only perplexity needs the gold endings to fit the model."""
+    try:
+        spec.check(stories)
+    except UserError as error:
+        log.warning("No perplexity is computed. %s", error)
+        return False
+    return True

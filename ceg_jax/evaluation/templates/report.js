@@ -35,12 +35,20 @@ function ending(name, text, colour) {
   return [element("dt", colour ? "" : "gold", swatch, name), element("dd", "", ...highlighted(text))];
 }
 
+function eventCell(system, index, place) {
+  const text = highlighted(system.events[index][place]);
+  const score = system.scores[index][place];
+  if (score === undefined) return element("td", "", ...text);
+  const kept = system.kept[index].includes(place);
+  return element("td", kept ? "kept" : "unread", element("small", "", score.toFixed(2)), ...text);
+}
+
 function eventTable(system, index) {
   const { context } = stories[index];
   const titles = ["Relation", ...context.map((_, sentence) => `Sentence ${sentence + 1}`)];
   const rows = system.relations.map((name, relation) => {
-    const events = context.map((_, sentence) => system.events[index][sentence * system.relations.length + relation]);
-    return element("tr", "", element("th", "", name), ...events.map((text) => element("td", "", ...highlighted(text))));
+    const cells = context.map((_, sentence) => eventCell(system, index, sentence * system.relations.length + relation));
+    return element("tr", "", element("th", "", name), ...cells);
   });
   const head = element("thead", "", element("tr", "", ...titles.map((title) => element("th", "", title))));
   return element("div", "scroll", element("table", "events", head, element("tbody", "", ...rows)));
@@ -61,7 +69,8 @@ function caseStudy(index, place) {
   const tables = systems
     .filter((system) => system.events[index].length)
     .map((system, order) => {
-      const title = element("summary", "", `Events inferred by ${system.name}`);
+      const scored = system.scores[index].length ? ", with their scores; the ending read those in bold" : "";
+      const title = element("summary", "", `Events of ${system.name}${scored}`);
       const details = element("details", "", title, eventTable(system, index));
       const text = searchable(system.events[index]);
       details.open = onlyInEvents.some((term) => text.includes(term)) || (place === 0 && order === 0);

@@ -20,6 +20,7 @@ class Method:
     ending_weight: Annotated[float, Field(ge=0)] = 1.0
     event_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0  # the chance that the ending does not see an event
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    keep_events: Annotated[int, Field(ge=0)] = 0  # of each story, by a learnt score; 0 is all, with no score
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class CegOptions(Method):
     def __post_init__(self) -> None:
         if not self.ending_weight and (self.memory == "none" or not self.event_weight):
             raise UserError("Every loss has a weight of 0, so nothing would be learnt. Raise model.ending_weight.")
+        if self.keep_events and (self.memory == "none" or not self.ending_weight):
+            raise UserError("model.keep_events needs events to choose from, and the ending's loss to learn from.")
 
     @property
     def method(self) -> Method:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
@@ -111,8 +112,8 @@ class CegFamily(Family):
         return param_shapes(self.config)
 
     def initial_params(self, settings: Settings, start: Params | None) -> Params:
-        if start is None:
-            return Pretrained.open(settings.options.pretrained).params(self.config)
+        start = start or Pretrained.open(settings.options.pretrained).params(replace(self.config, method=Method()))
+        start = {"event_scorer": np.zeros(self.config.bart.d_model, np.float32)} | start
         return {part: start[part if part in start else STAND_INS[part]] for part in self.param_shapes()}
 
     def examples(self, stories: Sequence[Story]) -> Examples:

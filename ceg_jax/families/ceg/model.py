@@ -1,6 +1,5 @@
 """CEG: one shared encoder, an inference decoder that writes events, and a generation decoder that writes the ending."""
 
-import dataclasses
 import math
 from typing import cast
 
@@ -9,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ceg_jax.batching.packing import NOTHING, Labels, Layout, Tokens
+from ceg_jax.batching.packing import Labels, Layout, Tokens
+from ceg_jax.families.ceg import selection
 from ceg_jax.families.ceg.config import ModelConfig
 from ceg_jax.families.ceg.packer import Batch
 from ceg_jax.nn.bart.stacks import Decoder, Encoder, States, concatenate
 from ceg_jax.nn.dense import INITIAL_WEIGHTS
-from ceg_jax.nn.indexing import take_each
 from ceg_jax.nn.loss import Losses, labelled_logits, smoothed_loss
 from ceg_jax.nn.tensors import Params
 
@@ -33,6 +32,8 @@ class CEG(nn.Module):
         if self.config.writes_endings:
             self.generation_decoder = Decoder(self.config)
             self.generation_output = self.param("generation_output", INITIAL_WEIGHTS, table)
+        if self.config.method.keep_events:
+            self.event_scorer = self.param("event_scorer", nn.initializers.zeros, table[1:])
 
     def __call__(self, batch: Batch, *, train: bool = False) -> Losses:
         smoothing = self.config.method.label_smoothing if train else 0
@@ -59,9 +60,13 @@ class CEG(nn.Module):
         """What the generation decoder attends to: the context, and each event after a pass through the encoder."""
         if events is None:
             return context
-        encoded = self.encoder(events, train)
-        if train and self.config.method.event_dropout:
-            encoded = _hide_some(encoded, self.make_rng("dropout"), self.config.method.event_dropout)
+        encoded, method = self.encoder(events, train), self.config.method
+        if train and method.event_dropout:
+            encoded = selection.without_some(encoded, self.make_rng("dropout"), method.event_dropout)
+        if method.keep_events:
+            key = self.make_rng("dropout") if train else None
+            encoded = selection.best(encoded, self.event_scorer, method.keep_events, key)
+            context = selection.with_bias(context, jnp.zeros(context.layout.stories.shape))
         return concatenate(context, encoded)
 
     def embed(self, tokens: Tokens) -> States:
@@ -72,14 +77,6 @@ def losses(config: ModelConfig, params: Params, batch: Batch, dropout_key: Array
     """Dropout is on when there is a key for it."""
     rngs = None if dropout_key is None else {"dropout": dropout_key}
     return cast(Losses, CEG(config).apply({"params": params}, batch, train=dropout_key is not None, rngs=rngs))
-
-
-def _hide_some(events: States, key: Array, rate: float) -> States:
-    """An event that belongs to no story is seen by no ending."""
-    layout = events.layout
-    draws = jax.random.bernoulli(key, rate, (len(layout.sequences), layout.sequences[0].size))
-    stories = jnp.where(take_each(draws, layout.sequences), NOTHING, layout.stories)
-    return States(events.vectors, dataclasses.replace(layout, stories=stories))
 
 
 def losses_of(logits: tuple[Array | None, Array | None], batch: Batch, smoothing: float = 0) -> Losses:

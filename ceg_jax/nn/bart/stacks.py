@@ -15,6 +15,7 @@ from ceg_jax.nn.bart.layers import DecoderLayer, EncoderLayer
 from ceg_jax.nn.calls import through, through_all
 from ceg_jax.nn.dense import INITIAL_WEIGHTS
 from ceg_jax.nn.dropout import Seed, draw_seeds, noise
+from ceg_jax.nn.kernels.attention import MASKED
 from ceg_jax.nn.layer_norm import LayerNorm
 
 POSITION_OFFSET = 2  # BART never reads the first two rows of its position tables
@@ -44,9 +45,12 @@ def causal(layout: Layout) -> Array:
     return same_sequence(layout) & (layout.positions[..., :, None] >= layout.positions[..., None, :])
 
 
-def same_story(stories: Array, memory: Layout) -> Array:
-    """[packs, 1, queries, the memory's slots]"""
-    return stories.reshape(len(stories), 1, -1, 1) == memory.stories.reshape(len(stories), 1, 1, -1)
+def same_story(stories: Array, memory: Layout, hidden: Array | None = None) -> Array:
+    """[packs, 1, queries, the memory's slots]. It holds logits to add, if the memory has a bias."""
+    visible = stories.reshape(len(stories), 1, -1, 1) == memory.stories.reshape(len(stories), 1, 1, -1)
+    if hidden is not None:
+        visible &= ~hidden
+    return visible if memory.bias is None else jnp.where(visible, memory.bias.reshape(len(stories), 1, 1, -1), MASKED)
 
 
 class Entry(nn.Module):

@@ -93,7 +93,7 @@ def score_endings(
         jnp.broadcast_to(jnp.arange(shape[2]), shape),
         jnp.broadcast_to(jnp.tri(shape[2], dtype=bool), (*shape, shape[2])),
         apply(memory, method=Decoder.read),
-        same_story(stories, memory.layout) & ~is_hidden,
+        same_story(stories, memory.layout, is_hidden),
         method=Decoder.run,
     )
     return -token_nats(logits_of(states, params["generation_output"], config.compute), candidates.targets).sum(axis=-1)

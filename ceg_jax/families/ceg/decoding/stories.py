@@ -11,7 +11,7 @@ from ceg_jax.batching.ragged import Ragged
 from ceg_jax.data.records import Prediction, Story
 from ceg_jax.decoding.devices import Devices
 from ceg_jax.decoding.options import DecodeOptions
-from ceg_jax.decoding.writer import Draft, in_groups
+from ceg_jax.decoding.writer import Draft, Scored, in_groups
 from ceg_jax.families.ceg import texts
 from ceg_jax.families.ceg.chosen_events import Cued
 from ceg_jax.families.ceg.decoding.rehearsal import Workload
@@ -42,15 +42,13 @@ class StoryWriter:
         read = self._read(stories)
         return [self._drafts(read, options) for options in ways]
 
-    def likelihoods(self, items: Sequence[tuple[Story, Sequence[str]]]) -> list[list[tuple[float, int]]]:
-        """Given generated events."""
-        reading, memory, _ = self._read([story for story, _ in items])
-        counts = [len(endings) for _, endings in items]
-        owners = np.arange(len(items)).repeat(counts).tolist()
-        candidates = [Text(story.context, (), ending, story.origin) for story, endings in items for ending in endings]
-        endings = texts.examples_of(candidates, self._spec).endings
-        scores = self._tokens.score_endings(reading, memory, owners, endings, [NOTHING] * len(owners))
-        return in_groups(zip(scores.tolist(), (endings.lengths() - 2).tolist(), strict=True), counts)
+    def test(self, stories: Sequence[Story], ways: Sequence[DecodeOptions]) -> tuple[list[list[Draft]], list[Scored]]:
+        read = self._read(stories)
+        scored = self._scored(read, [(story, [story.ending or ""]) for story in stories])
+        return [self._drafts(read, options) for options in ways], [only for [only] in scored]
+
+    def likelihoods(self, items: Sequence[tuple[Story, Sequence[str]]]) -> list[list[Scored]]:
+        return self._scored(self._read([story for story, _ in items]), items)
 
     def rehearse(self, stories: Sequence[Story]) -> float:
         prompts = texts.examples_of((texts.for_labelling(story, self._spec) for story in stories), self._spec)
@@ -80,14 +78,24 @@ class StoryWriter:
         return _Read(reading, self._tokens.remember(reading), self._events(reading, asked))
 
     def _asked(self, stories: Sequence[Story]) -> list[Text]:
-        borrowers = [story for story in stories if isinstance(story, Cued) and story.lender]
-        if not borrowers:
-            return [s.text(self._spec) if isinstance(s, Cued) else texts.for_generation(s, self._spec) for s in stories]
-        lenders = [story.lender for story in borrowers if story.lender]
-        lent: Sequence[Sequence[str | None]] = [lender.cues for lender in lenders]
-        if any(None in events for events in lent):
-            lent = self.answer(self._asked(lenders))
-        return self._asked(list(map(Cued.with_lent, borrowers, lent)))
+        """Either all the stories have a lender, or none."""
+        cued = [story for story in stories if isinstance(story, Cued)]
+        if not cued:
+            return [texts.for_generation(story, self._spec) for story in stories]
+        if lenders := [story.lender for story in cued if story.lender]:
+            lent: Sequence[Sequence[str | None]] = [lender.cues for lender in lenders]
+            if any(None in events for events in lent):
+                lent = self.answer(self._asked(lenders))
+            cued = list(map(Cued.with_lent, cued, lent))
+        return [story.text(self._spec) for story in cued]
+
+    def _scored(self, read: _Read, items: Sequence[tuple[Story, Sequence[str]]]) -> list[list[Scored]]:
+        counts = [len(endings) for _, endings in items]
+        owners = np.arange(len(items)).repeat(counts).tolist()
+        candidates = [Text(story.context, (), ending, story.origin) for story, endings in items for ending in endings]
+        endings = texts.examples_of(candidates, self._spec).endings
+        scores = self._tokens.score_endings(read.reading, read.memory, owners, endings, [NOTHING] * len(owners))
+        return in_groups(zip(scores.tolist(), (endings.lengths() - 2).tolist(), strict=True), counts)
 
     def _write_events(self, asked: Sequence[Text]) -> Reading:
         """A given event of the greatest length was cut off in writing, so it has no end."""
@@ -100,7 +108,8 @@ class StoryWriter:
 
     def _drafts(self, read: _Read, options: DecodeOptions) -> list[Draft]:
         written = self._tokens.write_endings(read.reading, read.memory, options=options)
-        return list(map(Draft, map(self._spec.tokenizer.decode, written), read.events))
+        choices = self._tokens.choices(read.reading, read.memory)
+        return list(map(Draft, map(self._spec.tokenizer.decode, written), read.events, *choices))
 
     def _events(self, reading: Reading, asked: Sequence[Text]) -> list[list[str]]:
         given = (question.event for text in asked for question in text.questions)

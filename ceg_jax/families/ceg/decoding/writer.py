@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from ceg_jax.batching.batches import Division
@@ -88,6 +89,19 @@ class TokenWriter:
         )
         states = self._call(programs.repack_states, reading.event_states, slots)
         return self._call(programs.remember_states, reading.context, states, config=self._config)
+
+    def choices(self, reading: Reading, memory: States) -> list[list[list[Any]]]:
+        """Each story's events' scores, and the places of those that were kept. Empty if the model scores none."""
+        if memory.layout.bias is None:
+            return []
+        first, members = reading.context.vectors.shape[2], reading.event_members
+        layout = jax.tree.map(lambda array: np.asarray(array)[:, 0, first:], memory.layout)
+        packs, slots = np.nonzero(layout.sequences != NOTHING)
+        slot_of = np.zeros_like(layout.sequences)
+        slot_of[packs, layout.sequences[packs, slots]] = slots
+        at, counts = (members.packs, slot_of[members.packs, members.numbers]), reading.examples.event_counts.tolist()
+        kept = [np.flatnonzero(own).tolist() for own in in_groups(layout.stories[at] != NOTHING, counts)]
+        return [in_groups(layout.bias[at].tolist(), counts), kept]
 
     def write_endings(
         self, reading: Reading, memory: States, lengths: np.ndarray | None = None, options: DecodeOptions | None = None

@@ -1,5 +1,6 @@
 """A run's folder: its layout, its lock, and the record of what it was started with."""
 
+import shlex
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from ceg_jax.errors import UserError
 from ceg_jax.storage import Place
 
 FORMAT_VERSION = 2
+EXTENDS = "extends.json"
+EXTENDING_KEYS = tuple(f"joint.{key}" for key in ("epochs", "max_steps", "learning_rate", "schedule", "warmup_ratio"))
 RECORDED_PACKAGES = ("ceg-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "numpy")
 
 
@@ -80,19 +83,32 @@ class RunFolder:
                 if storage.exists(part):
                     raise UserError(f"{part} exists, but {self.root} is not a run. Choose another --workdir.")
             return
-        stored = storage.read_versioned_json(self.record, FORMAT_VERSION)
-        if not self._holds_work():
-            return
-        differences = {}
+        differences = self.differences(settings, defaults, fingerprints)
+        harmful = {key: difference for key, difference in differences.items() if not is_harmless(key)}
+        if harmful and self._holds_work():
+            advice = "Choose another --workdir."
+            if harmful.keys() <= set(EXTENDING_KEYS) and harmful.keys() & {"joint.epochs", "joint.max_steps"}:
+                flags = [f"--extend={self.root}", "--workdir=NEW", *(f"--config.{k}={settings[k]}" for k in harmful)]
+                advice += f" To train it further once it is finished: {shlex.join(['ceg', 'train', *flags])}"
+            elif self.is_labelled:
+                advice += f" data.stories={self.labelled} would reuse its labels."
+            raise UserError(f"{self.root} holds another run: {'; '.join(harmful.values())}. {advice}")
+
+    def read_record(self) -> dict[str, Any]:
+        return storage.read_versioned_json(self.record, FORMAT_VERSION)
+
+    def differences(
+        self, settings: dict[str, Any], defaults: dict[str, Any], fingerprints: dict[str, str]
+    ) -> dict[str, str]:
+        """From its record, in words, by key."""
+        stored, found = self.read_record(), {}
         for key, before in (defaults | stored["settings"]).items():
             if key in stored["data"] and key in fingerprints:
                 if stored["data"][key] != fingerprints[key]:
-                    differences[key] = f"the contents of {key} differ"
+                    found[key] = f"the contents of {key} differ"
             elif before != settings.get(key, before):
-                differences[key] = f"{key} was {before!r} and is now {settings[key]!r}"
-        if harmful := [difference for key, difference in differences.items() if not is_harmless(key)]:
-            reuse = f" data.stories={self.labelled} would reuse its labels." if self.is_labelled else ""
-            raise UserError(f"{self.root} holds another run: {'; '.join(harmful)}. Choose another --workdir.{reuse}")
+                found[key] = f"{key} was {before!r} and is now {settings[key]!r}"
+        return found
 
     def write_record(self, settings: dict[str, Any], fingerprints: dict[str, str]) -> None:
         versions = {package: version(package) for package in RECORDED_PACKAGES}
@@ -106,6 +122,11 @@ class RunFolder:
 
 def checkpoint_steps(folder: Place) -> list[int]:
     return sorted(int(name) for name in storage.names(folder) if name.isdecimal() and storage.is_whole(folder / name))
+
+
+def earlier_runs(stage: Place) -> list[dict[str, Any]]:
+    """Those that a stage extends, oldest first: the `steps` of each, and its `settings` that may have changed since."""
+    return storage.read_json(stage / EXTENDS) if storage.exists(stage / EXTENDS) else []
 
 
 def require_outside_runs(output: Place) -> None:

@@ -26,6 +26,20 @@ def test_the_api_examples_run(trained, tmp_path, monkeypatch):
     assert names["loss"] > 0 and (tmp_path / "runs" / "tuned" / "model.json").exists()
 
 
+@pytest.mark.long
+def test_the_notebook_edits_an_event_and_shows_both_endings(trained, tmp_path):
+    import nbclient
+    import nbformat
+
+    for folder in ("runs", "docs"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "runs" / "quickstart").symlink_to(trained)
+    notebook = nbformat.read(ROOT / "docs" / "events.ipynb", as_version=4)
+    nbclient.execute(notebook, cwd=tmp_path / "docs")
+    shown = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
+    assert "From 'air': She opened a window." in shown and re.search(r"From 'Ann buys a cake': \w", shown)
+
+
 def test_the_example_config_loads(tmp_path):
     (tmp_path / "mine.py").write_text(blocks("configuration.md", "python")[0])
     assert load_settings(str(tmp_path / "mine.py"), {}) == load_settings("joint", {"joint.epochs": 2})

@@ -1,18 +1,21 @@
 """`ceg generate`."""
 
 import argparse
-import json
 import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import TYPE_CHECKING
 
 from ceg_jax import storage
 from ceg_jax.cli.data_flags import add_data_flags, select_stories
 from ceg_jax.cli.model_flags import add_decoding_flags, add_events_flag, decode_options, open_model
 from ceg_jax.data.preview import announce, printable
-from ceg_jax.data.records import Prediction
+from ceg_jax.data.records import Prediction, Story
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.tables import render_table
+
+if TYPE_CHECKING:
+    from ceg_jax.families.base import Family
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_data_flags(parser, required=False)
     parser.add_argument("--output", type=storage.locate, metavar="DIR", help="also write predictions.jsonl here")
     parser.add_argument("--explain", action="store_true", help="rank the events by how much the ending needs each")
+    parser.add_argument(
+        "--skip_overlong", action="store_true", help="give a story that is too long for the model an empty ending"
+    )
     add_events_flag(parser)
     add_decoding_flags(parser)
 
@@ -48,11 +54,12 @@ def run(args: argparse.Namespace) -> None:
     spec = open_model(args)
 
     from ceg_jax.families.ceg.decoding.stories import EventGenerator
-    from ceg_jax.families.generation import Generator, check_contexts
+    from ceg_jax.families.generation import Generator
     from ceg_jax.families.saved import load_params
     from ceg_jax.pipeline import outputs
 
-    check_contexts(spec, stories)
+    skipped, all_stories = _skipped(args, spec, stories), stories
+    stories = [story for place, story in enumerate(all_stories) if place not in skipped]
     if args.events == "generated" and spec.relations and any(story.events for story in stories):
         log.warning("The events in %s are not read: the model infers its own. --events=given reads them.", args.data)
     stories = spec.with_events(stories, args.events, options, from_file=True)
@@ -66,25 +73,49 @@ def run(args: argparse.Namespace) -> None:
     )
     with outputs.lock(args.output) if args.output else nullcontext():
         lines = []
-        for prediction, drops in results:
-            print(_describe(prediction, drops), end="\n\n", flush=True)
+        for place, story in enumerate(all_stories):
+            prediction, drops = (
+                (Prediction(story.context, story.ending, ""), None) if place in skipped else next(results)
+            )
+            shown = f"Skipped: {printable(story.origin)}" if place in skipped else _describe(prediction, drops)
+            print(shown, end="\n\n", flush=True)
             if args.output:
-                line = json.loads(prediction_line(prediction)) | ({"drops": drops} if drops else {})
-                lines.append(json.dumps(line, ensure_ascii=False) + "\n")
+                lines.append(prediction_line(prediction, drops=drops, skipped=skipped.get(place)) + "\n")
+        next(results, None)  # so that its progress bar closes
         if args.output:
             outputs.put_results(args.output, {PREDICTIONS: "".join(lines).encode()})
+
+
+def _skipped(args: argparse.Namespace, spec: "Family", stories: Sequence[Story]) -> dict[int, str]:
+    """Why each is too long, by its place."""
+    from ceg_jax.families.generation import check_contexts, overlong_stories
+
+    def check(part: Sequence[Story]) -> None:
+        check_contexts(spec, part)
+        if args.events == "given":
+            spec.with_events(part, "given", decode_options(args), from_file=True)
+
+    causes = overlong_stories(stories, check)
+    if causes and (not args.skip_overlong or len(causes) == len(stories)):
+        advice = "" if len(causes) == len(stories) else f" --skip_overlong skips all such stories ({len(causes):,})."
+        raise UserError(causes[min(causes)] + advice)
+    for cause in causes.values():
+        log.warning("Skipped %s", cause.removesuffix(" Shorten it or leave it out."))
+    return causes
 
 
 def _describe(prediction: Prediction, drops: Sequence[float] | None) -> str:
     lines = [f"{number}. {printable(sentence)}" for number, sentence in enumerate(prediction.story, 1)]
     places = [[str(number), name] for number in range(1, len(prediction.story) + 1) for name in prediction.relations]
     rows = [[*place, event] for place, event in zip(places, prediction.events, strict=True)]
+    header = ["sentence", "relation", "event"]
+    if scores := prediction.event_scores:
+        header = ["score", "read", *header]
+        rows = [[f"{scores[n]:+.3f}", "yes" * (n in prediction.kept_events), *row] for n, row in enumerate(rows)]
     if drops:
-        ranked = [
-            [f"{drop:+.4f}", *row] for drop, row in sorted(zip(drops, rows, strict=True), key=lambda pair: -pair[0])
-        ]
-        lines += ["", render_table(["nats lost without it", "sentence", "relation", "event"], ranked)]
-    elif rows:
-        lines += ["", render_table(["sentence", "relation", "event"], rows)]
+        header = ["nats lost without it", *header]
+        rows = [[f"{drops[n]:+.4f}", *rows[n]] for n in sorted(range(len(rows)), key=lambda n: -drops[n])]
+    if rows:
+        lines += ["", render_table(header, rows)]
     lines += ["", *(f"Sample: {printable(sample)}" for sample in prediction.samples)]
     return "\n".join([*lines, f"Ending: {printable(prediction.ending)}"])

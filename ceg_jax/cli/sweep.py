@@ -1,4 +1,4 @@
-"""`ceg sweep`: a config's variants, each with several seeds."""
+"""`ceg sweep`: a config's variants or a grid of settings, each with several seeds."""
 
 import argparse
 import logging
@@ -13,8 +13,11 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", default="ablation", help="a config that has VARIANTS (%(default)s)")
-    parser.add_argument("--variants", type=names, metavar="A,B", help="default: all of the config's")
+    parser.add_argument("--config", default="ablation", help="without --grid, one that has VARIANTS (%(default)s)")
+    parser.add_argument("--variants", type=names, metavar="A,B", help="default: all of the config's; with --grid, none")
+    parser.add_argument(
+        "--grid", action="append", default=[], metavar="KEY=A,B", help="values to try for a key; may be repeated"
+    )
     parser.add_argument("--seeds", type=_seeds, metavar="1,2,3", help="default: the config's seed")
     parser.add_argument("--workdir", default="runs/sweep", help="the folder of all the runs (%(default)s)")
     parser.add_argument("--dry_run", action="store_true", help="print each run's command, and run none")
@@ -26,19 +29,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from ceg_jax.evaluation.metrics import SCORE_KEYS, score_title
     from ceg_jax.evaluation.results import METRICS, SAMPLE_NOTICE
+    from ceg_jax.experiments.grid import parse_grid
     from ceg_jax.experiments.sweep import plan_sweep, summarise
     from ceg_jax.pipeline.config import load_settings, parse_overrides, split_name, variants_of
     from ceg_jax.run_folder import RunFolder
     from ceg_jax.storage import read_json
 
-    overrides = parse_overrides(args.overrides)
-    if split_name(args.config)[1] or not variants_of(args.config):
+    overrides, grid = parse_overrides(args.overrides), parse_grid(args.grid)
+    variants = args.variants or ([""] if grid else variants_of(args.config))
+    if variants != [""] and (split_name(args.config)[1] or not variants_of(args.config)):
         raise UserError(
-            f"{args.config} is not a config with VARIANTS, such as ablation. --variants chooses among them."
+            f"{args.config} is not a config with VARIANTS, such as ablation. "
+            "--variants chooses among them, and --grid varies any config's keys."
         )
     seeds = args.seeds or [load_settings(args.config, overrides).seed]
-    variants = args.variants or variants_of(args.config)
-    launches = plan_sweep(args.config, variants, seeds, overrides, RunFolder.at(args.workdir).root)
+    launches = plan_sweep(args.config, variants, seeds, overrides, RunFolder.at(args.workdir).root, grid)
     if args.dry_run:
         print("\n".join(launch.command for launch in launches))
         return 0

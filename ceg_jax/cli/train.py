@@ -4,12 +4,15 @@ import argparse
 import logging
 
 from ceg_jax.cli.model_flags import add_cluster_flags, start_jax
+from ceg_jax.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", required=True, help="a config file, or a shipped one: joint, quickstart, ...")
+    start = parser.add_mutually_exclusive_group(required=True)
+    start.add_argument("--config", help="a config file, or a shipped one: joint, quickstart, ...")
+    start.add_argument("--extend", metavar="RUN", help="train this finished run further, in a new --workdir")
     parser.add_argument("--workdir", help="the run's folder (runs/NAME, after the config)")
     parser.add_argument("--stop_after", choices=("teacher", "labels"), help="stop after this stage")
     add_cluster_flags(parser)
@@ -19,11 +22,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ceg_jax.pipeline.config import load_settings, parse_overrides, split_name
+    from ceg_jax.pipeline.extension import Extension
     from ceg_jax.run_folder import RunFolder
 
-    settings = load_settings(args.config, parse_overrides(args.overrides))
-    file, variant = split_name(args.config)
-    folder = RunFolder.at(args.workdir or f"runs/{file.stem}{variant and f'-{variant}'}")
+    overrides, extension = parse_overrides(args.overrides), None
+    if args.config is None:
+        if not args.workdir:
+            raise UserError("--extend leaves that run as it is, so it needs a new --workdir.")
+        extension = Extension(RunFolder.at(args.extend))
+        settings, folder = extension.settings(overrides), RunFolder.at(args.workdir)
+    else:
+        settings, (file, variant) = load_settings(args.config, overrides), split_name(args.config)
+        folder = RunFolder.at(args.workdir or f"runs/{file.stem}{variant and f'-{variant}'}")
     start_jax(args)
 
     from ceg_jax import sharding
@@ -32,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     from ceg_jax.pipeline.experiment import run_experiment
 
     try:
-        metrics = run_experiment(settings, folder, args.stop_after)
+        metrics = run_experiment(settings, folder, args.stop_after, extension)
     except Stopped:
         log.info("Stopped, with the work so far saved in %s. Run the same command again to continue.", folder.root)
         return

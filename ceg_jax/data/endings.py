@@ -24,6 +24,10 @@ def read_predictions(
     path: Place, stories: Sequence[Story], *, available: int | None = None, system: str = ""
 ) -> list[Prediction]:
     """One prediction for each story. Where `stories` are the first of `available`, a file of that many is cut too."""
+    return _reviewed(_aligned(path, stories, available), path, system)
+
+
+def _aligned(path: Place, stories: Sequence[Story], available: int | None) -> list[Prediction]:
     counts = {len(stories), available or len(stories)}
     format = file_format(path)
     if format in (Format.TABLE, Format.PARQUET):  # its quotes and other columns would be scored as words
@@ -35,11 +39,9 @@ def read_predictions(
         found = list(_predictions(path))
         if not min(counts) < len(found) < max(counts):  # each line names its story, so none can have shifted
             _check_count(path, len(found), counts)
-        predictions = [_paired(*entry, story) for entry, story in zip(found, stories, strict=False)]
-    else:
-        endings = zip(stories, _plain_endings(path, counts), strict=False)
-        predictions = [Prediction(story.context, story.ending, ending) for story, ending in endings]
-    return _reviewed(predictions, path, system)
+        return [_paired(*entry, story) for entry, story in zip(found, stories, strict=False)]
+    endings = zip(stories, _plain_endings(path, counts), strict=False)
+    return [Prediction(story.context, story.ending, ending) for story, ending in endings]
 
 
 def read_prediction_lines(path: Place, *, system: str = "") -> list[Prediction]:
@@ -52,10 +54,12 @@ def read_prediction_lines(path: Place, *, system: str = "") -> list[Prediction]:
     return _reviewed(predictions, path, system)
 
 
-def read_targets(lines: Sequence[Prediction], files: Sequence[Place], available: int | None) -> list[list[str]]:
+def read_targets(stories: Sequence[Story], files: Sequence[Place], available: int | None) -> list[list[str]]:
     """Each story's gold ending, and its line in each file of further references, unless that is empty."""
-    stories = [Story(line.story, line.target, origin=f"story {number}") for number, line in enumerate(lines, 1)]
-    further = [read_predictions(file, stories, available=available) for file in files]
+    further = [_aligned(file, stories, available) for file in files]
+    for file, found in zip(files, further, strict=True):
+        for warning in leftovers(str(file), found, may_be_empty=True):
+            logger.warning(warning)
     return [
         [story.ending or "", *(own.ending for own in others if own.ending.strip())]
         for story, *others in zip(stories, *further, strict=True)

@@ -17,6 +17,7 @@ _MARKS = {
     "a curly quote that the stories lack": r"[\u2018\u2019\u201c\u201d]",
     "a spreadsheet's error": SPREADSHEET_ERROR,
 }
+_EMPTY = "are empty"
 _NO_CAPITALS = "no capital letters"
 # An ending may be like this by chance, so these count only where most are, and their gold endings are not.
 _HABITS: dict[str, Callable[[str], object]] = {
@@ -31,19 +32,19 @@ _HABITS: dict[str, Callable[[str], object]] = {
 LOWERCASE_ADVICE = "Read the lowercased scores: the cased ones count each missing capital as a wrong word."
 
 
-def leftovers(system: str, predictions: Sequence[Prediction]) -> list[str]:
+def leftovers(system: str, predictions: Sequence[Prediction], *, may_be_empty: bool = False) -> list[str]:
     return [
         f"{system}: {len(rows):,} of {len(predictions):,} endings {what}, such as number {rows[0] + 1}: "
         f"{predictions[rows[0]].ending[:80]!r}. They are scored as written."
         + (f" {LOWERCASE_ADVICE}" if _NO_CAPITALS in what else "")
         for what, rows in _findings(predictions)
-        if rows
+        if rows and not (may_be_empty and what == _EMPTY)
     ]
 
 
 def _findings(predictions: Sequence[Prediction]) -> Iterator[tuple[str, list[int]]]:
     """What was seen, and in which endings."""
-    yield "are empty", [row for row, line in enumerate(predictions) if not line.ending.strip()]
+    yield _EMPTY, [row for row, line in enumerate(predictions) if not line.ending.strip()]
     written = [(row, line) for row, line in enumerate(predictions) if line.ending.strip()]
     gold = "\n".join(text for line in predictions for text in (*line.story, line.target or ""))
     marked: set[int] = set()

@@ -1,11 +1,11 @@
 """What an evaluation leaves behind: metrics.json, predictions.jsonl and the table on the screen."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ceg_jax.data.endings import read_targets
-from ceg_jax.data.records import Likelihood, Prediction
+from ceg_jax.data.records import Likelihood, Prediction, Story
 from ceg_jax.evaluation import further
 from ceg_jax.evaluation.bertscore import BertScorer
 from ceg_jax.evaluation.further import BERTSCORE, OF_TEXT, PERPLEXITY, Measured, Texts
@@ -31,9 +31,13 @@ class Scoring:
     references: Sequence[Place] = ()
     available: int | None = None  # stories before --limit, which a file of references may cover
     bert: BertScorer | None = None
+    _read: dict[tuple[Story, ...], list[list[str]]] = field(default_factory=dict)  # so that each file warns once
 
     def targets(self, lines: Sequence[Prediction]) -> list[list[str]]:
-        return read_targets(lines, self.references, self.available)
+        stories = tuple(Story(line.story, line.target, origin=f"story {n}") for n, line in enumerate(lines, 1))
+        if stories not in self._read:
+            self._read[stories] = read_targets(stories, self.references, self.available)
+        return self._read[stories]
 
     def measure(self, key: str, lines: Sequence[Prediction], targets: Sequence[Sequence[str]]) -> Measured:
         texts = Texts([line.story for line in lines], [line.ending for line in lines], targets)

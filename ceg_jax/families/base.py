@@ -156,6 +156,16 @@ class Family(ABC):
         """The settings with which a run takes what another has prepared. Empty if there is nothing to prepare."""
         return {}
 
+    @classmethod
+    def shapes_teacher(cls, key: str) -> bool:
+        """Some of the keys that shape the preparation."""
+        return False
+
+    @classmethod
+    def reusing_teacher(cls, settings: Settings, run: RunFolder) -> dict[str, str]:
+        """The settings with which a run labels by another's teacher. Empty if it trains none."""
+        return {}
+
 
 @dataclass(frozen=True)
 class Inputs:

@@ -13,7 +13,7 @@ from ceg_jax.data.records import Likelihood, Prediction, Story
 from ceg_jax.decoding.devices import Devices
 from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.decoding.writer import Draft, Scored
-from ceg_jax.errors import UserError
+from ceg_jax.errors import Overlong, UserError
 from ceg_jax.evaluation.consensus import minimum_bayes_risk
 from ceg_jax.families.base import Family
 from ceg_jax.interrupts import Stopped, stop_requested
@@ -25,6 +25,7 @@ T = TypeVar("T")
 # The ending, the events, the samples, the events' scores and those kept: plain enough to cross hosts.
 Chosen = tuple[str, Sequence[str], Sequence[str], Sequence[float], Sequence[int]]
 
+CHECKED_AT_ONCE = 64
 MEMORY_ADVICE = "Lower decode.batch_size (--batch_size), or the number of beams or samples."
 
 
@@ -33,6 +34,22 @@ def check_contexts(spec: Family, stories: Sequence[Story]) -> None:
     if not spec.writes_endings:
         raise UserError("This model is a teacher: it writes events, not endings. A run's joint model is in model/.")
     spec.check([Story(story.context, origin=story.origin) for story in stories])
+
+
+def overlong_stories(stories: Sequence[Story], check: Callable[[Sequence[Story]], object]) -> dict[int, str]:
+    """Why each story is too long, by its place. A check stops at the first, so a chunk that fails is gone through."""
+
+    def refusal(part: Sequence[Story]) -> str:
+        try:
+            check(part)
+        except Overlong as error:
+            return str(error)
+        return ""
+
+    places = range(len(stories))
+    chunks = (places[start : start + CHECKED_AT_ONCE] for start in places[::CHECKED_AT_ONCE])
+    suspects = (place for chunk in chunks if refusal(stories[chunk.start : chunk.stop]) for place in chunk)
+    return {place: cause for place in suspects if (cause := refusal([stories[place]]))}
 
 
 def stories_at_once(spec: Family, options: DecodeOptions, mesh: Mesh, stories: int, hosts: int) -> int:

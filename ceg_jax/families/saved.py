@@ -1,6 +1,8 @@
 """A saved model: one movable folder with weights, settings and tokenizer."""
 
 import hashlib
+import re
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,26 +11,34 @@ from flax.traverse_util import flatten_dict
 from ceg_jax import storage
 from ceg_jax.errors import UserError
 from ceg_jax.families.base import Family
-from ceg_jax.families.registry import family_named, name_of
+from ceg_jax.families.card import model_card
+from ceg_jax.families.registry import SHIPPED_FAMILIES, family_named, name_of
+from ceg_jax.hub import folder_with
 from ceg_jax.nn.tensors import Params, read_weights, write_weights
 from ceg_jax.storage import Place
 
 FORMAT_VERSION = 2
 DESCRIPTION = "model.json"
 WEIGHTS = "weights.safetensors"
+CARD = "README.md"
+
+_NAME = r"\w[\w.-]*"
 
 
-def save_model(folder: Place, spec: Family, params: Params) -> None:
+def save_model(folder: Place, spec: Family, params: Params, training: dict[str, Any] | None = None) -> None:
+    """`training` says how these weights came about, if that is known."""
     description = {"format_version": FORMAT_VERSION, "family": name_of(type(spec))}
-    description |= spec.describe() | {"provenance": spec.provenance}
+    description |= spec.describe() | {"provenance": spec.provenance, "training": training}
     _require_finite(params, f"{folder} was not written")
     with storage.new_folder(folder) as draft:
         write_weights(draft / WEIGHTS, params)
         spec.save_files(draft)
-        storage.write_json(draft / DESCRIPTION, description)
+        storage.write_json(draft / DESCRIPTION, description | {"files": storage.names(draft)})
+        storage.write_bytes(draft / CARD, model_card(description).encode())
 
 
 def load_spec(folder: Place) -> Family:
+    folder = _found(folder)
     if not storage.exists(folder) or folder.is_file():
         raise UserError(f"{folder}: no such folder.")
     if storage.exists(folder / storage.UNFINISHED):
@@ -43,8 +53,12 @@ def load_spec(folder: Place) -> Family:
         raise UserError(f"{folder / DESCRIPTION} is damaged: {error!r}.") from error
 
 
+def load_training(folder: Place) -> dict[str, Any] | None:
+    return storage.read_json(_found(folder) / DESCRIPTION).get("training")
+
+
 def load_params(folder: Place, spec: Family) -> Params:
-    params = read_weights(folder / WEIGHTS)
+    params = read_weights(_found(folder) / WEIGHTS)
     if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, spec.param_shapes()):
         raise UserError(f"{folder / WEIGHTS} does not hold the model that {DESCRIPTION} describes.")
     _require_finite(params, f"{folder} cannot be used")
@@ -52,8 +66,24 @@ def load_params(folder: Place, spec: Family) -> Params:
 
 
 def weights_fingerprint(folder: Place) -> str:
-    with storage.on_disk(folder / WEIGHTS) as path, path.open("rb") as file:
+    with storage.on_disk(_found(folder) / WEIGHTS) as path, path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def _found(folder: Place) -> Place:
+    """OWNER/NAME is a hub name, unless there is a folder OWNER here."""
+    if not re.fullmatch(f"{_NAME}/{_NAME}", name := folder.as_posix()) or storage.exists(folder.parent):
+        return folder
+    stored = storage.read_versioned_json(folder_with(name, [DESCRIPTION]) / DESCRIPTION, FORMAT_VERSION)
+    if stored.get("family", "ceg") not in SHIPPED_FAMILIES:
+        raise UserError(
+            f"{name} would import {stored['family']!r}, which is not one of our families. "
+            "If you trust it, download it and name its folder."
+        )
+    files = stored.get("files", [WEIGHTS, "tokenizer.json"])  # version 1 lists none
+    if not isinstance(files, list) or not all(re.fullmatch(_NAME, str(file)) for file in files):
+        raise UserError(f"{name}: its {DESCRIPTION} is damaged, since `files` is not a list of file names.")
+    return folder_with(name, [*map(str, files), DESCRIPTION])
 
 
 def _require_finite(params: Params, consequence: str) -> None:

@@ -23,7 +23,7 @@ from ceg_jax.data.records import Story
 from ceg_jax.decoding.devices import Devices
 from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.decoding.search import StepFunction, recurrent
-from ceg_jax.errors import UserError
+from ceg_jax.errors import Overlong, UserError
 from ceg_jax.families.base import Family, Inputs, Plan
 from ceg_jax.families.registry import SHIPPED_FAMILIES, name_of
 from ceg_jax.families.saved import load_spec
@@ -160,7 +160,7 @@ class SimpleFamily(Family):
         pairs = self.pairs(stories)
         for what, lengths in (("story", pairs.contexts.lengths()), ("ending", pairs.endings.lengths())):
             for index in np.flatnonzero(lengths > self.max_tokens).tolist():
-                raise UserError(
+                raise Overlong(
                     f"{stories[index].origin}: the {what} has {lengths[index]} tokens, and this model reads "
                     f"{self.max_tokens}. Shorten it or leave it out."
                 )

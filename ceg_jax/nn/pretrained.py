@@ -1,8 +1,6 @@
 """A pretrained model's files, from a folder or the hub."""
 
 import fnmatch
-import itertools
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +9,7 @@ from flax.traverse_util import flatten_dict
 
 from ceg_jax import storage
 from ceg_jax.errors import UserError
+from ceg_jax.hub import folder_with
 from ceg_jax.nn.tensors import read_tensors
 from ceg_jax.storage import Place
 
@@ -19,7 +18,7 @@ _FLAX_WEIGHTS = "flax_model.msgpack"
 
 
 def pretrained_config(name: str, model_type: str, title: str) -> dict[str, Any]:
-    path = _folder_with(name, ["config.json"]) / "config.json"
+    path = folder_with(name, ["config.json"]) / "config.json"
     if not path.exists():
         raise UserError(f"{name} has no config.json, so it is not a pretrained {title}.")
     stored = storage.read_json(path)
@@ -30,12 +29,12 @@ def pretrained_config(name: str, model_type: str, title: str) -> dict[str, Any]:
 
 def tokenizer_folder(name: str) -> Place:
     older = ["vocab.json", "merges.txt"]
-    return _folder_with(name, ["tokenizer.json"], [*older, "added_tokens.json"], older)
+    return folder_with(name, ["tokenizer.json"], [*older, "added_tokens.json"], older)
 
 
 def pretrained_tensors(name: str) -> dict[str, np.ndarray]:
     """Under PyTorch's names, and in its orientation."""
-    folder = _folder_with(name, ["model.safetensors"], [_SHARD_INDEX], [_FLAX_WEIGHTS])
+    folder = folder_with(name, ["model.safetensors"], [_SHARD_INDEX], [_FLAX_WEIGHTS])
     if files := _safetensors_files(name, folder):
         return {key: value for file in files for key, value in read_tensors(file).items()}
     if (folder / _FLAX_WEIGHTS).exists():
@@ -53,7 +52,7 @@ def _safetensors_files(name: str, folder: Place) -> list[Place]:
         shards = sorted(set(storage.read_json(folder / _SHARD_INDEX)["weight_map"].values()))
     except (AttributeError, KeyError, TypeError) as error:
         raise UserError(f"{folder / _SHARD_INDEX} is damaged: it needs a weight_map of tensors to files.") from error
-    return [_folder_with(name, [shard]) / shard for shard in shards]
+    return [folder_with(name, [shard]) / shard for shard in shards]
 
 
 def _flax_tensors(path: Place) -> dict[str, np.ndarray]:
@@ -67,34 +66,3 @@ def _flax_tensors(path: Place) -> dict[str, np.ndarray]:
         )
         for (*parents, last), value in stored.items()
     }
-
-
-def _folder_with(name: str, *choices: list[str]) -> Place:
-    """The user's own folder, or the hub cache's once it holds one of these sets of files."""
-    if (folder := storage.locate(name)).is_dir():
-        return folder
-    if name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).exists():
-        raise UserError(f"{name}: no such folder. A pretrained model is a folder or a hub name.")
-
-    import huggingface_hub
-
-    # Files are asked for by name, since a mirror may serve no listing. The hub is asked only for what the cache lacks.
-    failures = []
-    for offline, files in itertools.product((True, False), choices):
-        try:
-            paths = [huggingface_hub.hf_hub_download(name, file, local_files_only=offline) for file in files]
-            return Path(paths[-1]).parent
-        except Exception as error:  # the hub, its HTTP client and the disk each have their own kinds
-            failures.append(error)
-    failure = failures[len(choices)]
-    raise UserError(
-        f"{name} is not a folder, is not in the cache, and could not be downloaded. {choices[0][0]}: "
-        f"{_cause(failure)}. Check the name and the network, or name a folder that holds the model."
-    ) from failure
-
-
-def _cause(error: BaseException) -> str:
-    """The hub reports every failed connection in the same words, with the real error beneath."""
-    if isinstance(error, FileNotFoundError) and error.__cause__:
-        error = error.__cause__
-    return f"{type(error).__name__}: {' '.join(str(error).split())}".rstrip(".: ")

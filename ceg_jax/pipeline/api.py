@@ -2,6 +2,7 @@
 
 import os
 import warnings
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from ceg_jax.data.stories import story_from_text
 from ceg_jax.errors import UserError
 from ceg_jax.families.base import Family
 from ceg_jax.families.generation import Generator, check_contexts
-from ceg_jax.families.saved import load_params, load_spec, save_model
+from ceg_jax.families.saved import load_params, load_spec, load_training, save_model
 from ceg_jax.nn.compute import DTYPES, PRECISIONS, Compute
 from ceg_jax.nn.loss import Losses
 from ceg_jax.nn.tensors import Params
@@ -26,8 +27,9 @@ from ceg_jax.settings import decode_options
 class Model:
     """What `load_model` returns. `params` is an ordinary tree of arrays, which may be replaced."""
 
-    def __init__(self, spec: Family, params: Params) -> None:
-        self._spec = spec
+    def __init__(self, spec: Family, params: Params, training: dict[str, Any] | None = None) -> None:
+        self._spec, self._training = spec, training
+        self._loaded = list(map(weakref.ref, jax.tree.leaves(params))) if training else []
         self.params = params
 
     @property
@@ -61,7 +63,9 @@ class Model:
         return Losses(self._spec.loss(params, batch, dropout_key), self._spec.weights(step))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        save_model(_place(folder), self._spec, self.params)
+        """The record of its training goes with it only while `params` are the arrays that were loaded."""
+        is_unchanged = [id(array()) for array in self._loaded] == list(map(id, jax.tree.leaves(self.params)))
+        save_model(_place(folder), self._spec, self.params, self._training if is_unchanged else None)
 
 
 def load_model(folder: str | os.PathLike[str], *, dtype: str = "float32", precision: str = "default") -> Model:
@@ -69,7 +73,7 @@ def load_model(folder: str | os.PathLike[str], *, dtype: str = "float32", precis
         raise UserError(f"dtype is one of {', '.join(DTYPES)}, and precision one of {', '.join(PRECISIONS)}.")
     place = _place(folder)
     spec = load_spec(place).with_compute(Compute(dtype, precision))
-    return Model(spec, jax.device_put(load_params(place, spec)))
+    return Model(spec, jax.device_put(load_params(place, spec)), load_training(place))
 
 
 def _stories(given: Any, *, texts_too: bool) -> list[Story]:

@@ -10,6 +10,7 @@ from ceg_jax.families.base import Plan
 from ceg_jax.families.saved import load_params
 from ceg_jax.interrupts import deferring_interrupts
 from ceg_jax.pipeline.config import implied_settings
+from ceg_jax.pipeline.extension import Extension
 from ceg_jax.pipeline.joint import train_joint
 from ceg_jax.pipeline.plan import input_fingerprints, make_plan
 from ceg_jax.pipeline.testing import check_testable, score_model
@@ -19,7 +20,9 @@ from ceg_jax.settings import Settings, is_harmless
 log = logging.getLogger(__name__)
 
 
-def run_experiment(settings: Settings, run: RunFolder, stop_after: str | None = None) -> dict[str, Any] | None:
+def run_experiment(
+    settings: Settings, run: RunFolder, stop_after: str | None = None, extension: Extension | None = None
+) -> dict[str, Any] | None:
     """Returns the test metrics, or None if it was told to stop sooner. Raises Stopped on SIGTERM or Ctrl-C."""
     sharding.log_devices(sharding.make_mesh(settings.mesh.fsdp))
     plan = make_plan(settings)
@@ -37,6 +40,8 @@ def run_experiment(settings: Settings, run: RunFolder, stop_after: str | None = 
     with ExitStack() as stack:
 
         def is_finished() -> bool:
+            if extension:
+                extension.check(plan, fingerprints, run)
             run.check(settings.flat(), defaults, fingerprints, may_change)
             return run.is_finished
 
@@ -47,6 +52,8 @@ def run_experiment(settings: Settings, run: RunFolder, stop_after: str | None = 
             stack.enter_context(run.lock())
             if not is_finished():
                 run.write_record(settings.flat(), fingerprints)
+                if extension:
+                    extension.begin(run)
             return run.is_finished
 
         if sharding.on_lead(enter):

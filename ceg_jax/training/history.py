@@ -22,12 +22,11 @@ class History:
     """Opens at a step and forgets what an earlier attempt logged after it, so that each step appears once."""
 
     def __init__(self, folder: Place, step: int) -> None:
-        lines = _read_up_to(folder / LOG, step)
+        lines = read_up_to(folder / LOG, step)
         self._stack = ExitStack()
         self._mirror = self._stack.enter_context(storage.Mirror(folder))
         path = self._mirror.local / LOG
-        with storage.replacing_file(path) as file:
-            file.writelines(json.dumps(line) + "\n" for line in lines)
+        write_log(path, lines)
         self.earlier_dev_lines = [line for line in lines if "loss" not in line]
         self.first_step: Line | None = next((line for line in lines if "loss" in line), None)
         self._file = self._stack.enter_context(path.open("a", encoding="utf-8", buffering=1))
@@ -49,7 +48,12 @@ class History:
         self._stack.close()
 
 
-def _read_up_to(path: Place, step: int) -> list[Line]:
+def write_log(path: Place, lines: list[Line]) -> None:
+    with storage.replacing_file(path) as file:
+        file.writelines(json.dumps(line) + "\n" for line in lines)
+
+
+def read_up_to(path: Place, step: int) -> list[Line]:
     lines = []
     for text in storage.read_bytes(path).split(b"\n") if step and storage.exists(path) else ():
         with suppress(ValueError):  # a kill can cut the last line short, and a lost machine can garble it

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -66,8 +66,14 @@ class _Launched:
     input_wait: float
 
 
-def train(job: Job) -> Params:
-    """Returns, on the host, the weights with the best dev score, or the last ones if there is no dev pass."""
+class Trained(NamedTuple):
+    params: Params  # on the host
+    step: int
+    dev: dict[str, float] | None
+
+
+def train(job: Job) -> Trained:
+    """Returns the weights with the best dev score, or the last ones if there is no dev pass."""
     with ExitStack() as stack:
         return _Training(job, stack).run()
 
@@ -120,7 +126,7 @@ class _Training:
         self.clock = self.saved_at = time.perf_counter()
         self.asked_to_stop = self.asked_to_save = False
 
-    def run(self) -> Params:
+    def run(self) -> Trained:
         job = self.job
         self._evaluate(self.saved_step)  # it may have stopped in the middle of a dev pass
         update = Programs(job.step)
@@ -151,9 +157,11 @@ class _Training:
         del self.state
         self.watch.check_end(_line(job.batches.steps, outcome))
         if best is None:
-            return last
+            return Trained(last, job.batches.steps, None)
         log.info("The best dev %s was at step %d.", self.criterion, best)
-        return self.best.load(best)
+        line = next(line for line in self.dev_lines if line["step"] == best)
+        scores = {key.removeprefix("dev_"): score for key, score in line.items() if key != "step"}
+        return Trained(self.best.load(best), best, scores)
 
     def _requests(self) -> jax.Array:
         flags = [stop_requested(), time.perf_counter() - self.saved_at > SECONDS_BETWEEN_CHECKPOINTS]

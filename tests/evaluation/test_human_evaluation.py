@@ -3,9 +3,11 @@
 import csv
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from ceg_jax.evaluation.agreement import ordinal_alpha
+from ceg_jax.evaluation.significance import TEST_COLUMNS
 
 FILES = ("--output=sheet.csv", "--key=key.json")
 
@@ -164,3 +166,20 @@ def test_the_wrong_files_are_refused(ceg, small_sheet):
     assert "given twice" in ceg("ratings", "ann.csv", "./ann.csv", "--key=key.json", status=2).err
     Path("config.json").write_text('{"format_version": 1}')
     assert "not a key" in ceg("ratings", "ann.csv", "--key=config.json", status=2).err
+
+
+def test_ratings_are_tested_by_story_in_pairs(ceg, write_output):
+    """Stories vary far more than the systems do, so only a paired test finds the margin of a fifth."""
+    endings = {name: [f"{name} {number}" for number in range(60)] for name in ("a", "b")}
+    for name, own in endings.items():
+        write_output(name, own)
+    ceg("sheet", "a", "b", *FILES)
+    scores = {"a": np.tile([1, 3, 2], 20), "b": np.tile([1, 3, 2], 20) + np.isin(np.arange(60) % 15, [0, 2, 3])}
+    ratings = {text: f"{score}3" for name in scores for text, score in zip(endings[name], scores[name], strict=True)}
+    result = ceg("ratings", fill("ann.csv", ratings), fill("bob.csv", ratings), "--key=key.json", "--format=csv")
+    _, row, *_ = csv.DictReader(result.out.splitlines())
+    low, high, gap, gap_low, gap_high, p = (float(row[f"reasonableness_{column}"]) for column in TEST_COLUMNS)
+    assert (high - low) / 2 == pytest.approx(1.96 * scores["b"].std() / 60**0.5, rel=0.1)
+    assert (gap, gap_high - gap_low) == pytest.approx((0.2, 2 * 1.96 * 0.4 / 60**0.5), rel=0.1) and p < 0.001
+    assert float(row["fluency_p"]) == 1
+    assert "Against b" in ceg("ratings", "ann.csv", "--key=key.json", "--baseline=b").out

@@ -52,12 +52,7 @@ def test_the_run_continues_from_its_checkpoint(ceg, run):
     assert (before == now).all()
 
 
-def test_the_checkpoint_takes_a_further_step(ceg, run):
-    longer = {"joint.epochs": 5, "joint.evals_per_epoch": 0}
-    record = json.loads((run / "config.json").read_text())
-    (run / "config.json").write_text(json.dumps(record | {"settings": record["settings"] | longer}))
-    for part in ("model", "test"):
-        shutil.rmtree(run / part)
+def test_the_run_is_extended(ceg, run):
     restored, restore = [], Checkpoints.restore
 
     def remembering(*arguments):
@@ -65,12 +60,14 @@ def test_the_checkpoint_takes_a_further_step(ceg, run):
         restored.append(np.array(state.params["embedding"]))
         return state
 
-    with mock.patch.object(Checkpoints, "restore", remembering):
-        assert ceg(*TRAIN, *(f"--config.{key}={value}" for key, value in longer.items()))[0] == 0
-    losses = [line["loss"] for line in read_lines(run / "joint" / "metrics.jsonl") if "loss" in line]
+    better = mock.patch("ceg_jax.pipeline.joint.score_endings", return_value={"bleu_1": 100})
+    with mock.patch.object(Checkpoints, "restore", remembering), better:
+        status, _, log = ceg("train", "--extend=run", "--workdir=longer", "--config.joint.epochs=5")
+    assert status == 0 and "is missing" not in log
+    losses = [line["loss"] for line in read_lines(Path("longer/joint/metrics.jsonl")) if "loss" in line]
     assert len(losses) == 5 and 0 < losses[4] < losses[3]
     # Adam moves a weight by about the rate, which has fallen to a fifth of 0.01.
-    assert np.abs(load_model(run / "model").params["embedding"] - restored[0]).max() == pytest.approx(0.002, rel=0.1)
+    assert np.abs(load_model("longer/model").params["embedding"] - restored[0]).max() == pytest.approx(0.002, rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,10 @@ import pytest
 import safetensors.numpy
 import tokenizers
 
-from ceg_jax import UserError
+from ceg_jax import UserError, load_model
 from ceg_jax.families.ceg.pretrained import Pretrained
 from tests import tiny
+from tests.processes import ROOT
 
 
 class Mirror(http.server.BaseHTTPRequestHandler):
@@ -86,3 +87,31 @@ def test_a_failed_download_names_the_file_and_the_cause(mirror):
     (mirror.folder / "model.safetensors").unlink()
     with pytest.raises(UserError, match=r"could not be downloaded\. model\.safetensors: .*403 Forbidden"):
         Pretrained.open("someone/bart").params(tiny.spec().config)
+
+
+@pytest.mark.parametrize("stored", ["v1/run/model", "trained"])
+def test_a_saved_model_loads_by_its_hub_name_and_then_without_the_network(mirror, trained, stored):
+    mirror.folder = trained / "model" if stored == "trained" else ROOT / "tests/formats" / stored
+    expected = load_model(mirror.folder).params
+    jax.tree.map(np.testing.assert_array_equal, load_model("someone/bart").params, expected)
+    mirror.asked.clear()
+    assert load_model("someone/bart").relations == tiny.RELATIONS and not mirror.asked
+
+
+def test_commands_take_a_hub_name_unless_its_owner_is_a_folder_here(ceg, mirror, trained, tmp_path, monkeypatch):
+    mirror.folder = trained / "model"
+    monkeypatch.chdir(tmp_path)
+    command = ["generate", "--model=someone/bart", "--story=Cy found a coin."]
+    assert "Ending: He bought gum." in ceg(*command)[1]
+    (tmp_path / "someone").mkdir()
+    assert "no such folder" in ceg(*command)[2]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"family": "this:Zen"}, "not one of our families"), ({"files": ["../x"]}, "is damaged")]
+)
+def test_a_model_on_the_hub_names_no_module_to_import_and_no_file_outside_itself(mirror, trained, change, message):
+    description = json.loads((trained / "model" / "model.json").read_text())
+    (mirror.folder / "model.json").write_text(json.dumps(description | change))
+    with pytest.raises(UserError, match=message):
+        load_model("someone/bart")

@@ -91,7 +91,7 @@ def test_another_score_can_choose_the_step(job):
         seen.append(np.array(params["weight"]))
         return next(scores)
 
-    kept = loop.train(dataclasses.replace(job, evaluate=evaluate, evals_per_epoch=2, select_by="bleu_4"))
+    kept = loop.train(dataclasses.replace(job, evaluate=evaluate, evals_per_epoch=2, select_by="bleu_4")).params
     assert [np.array_equal(kept["weight"], weight) for weight in seen] == [False, True]
 
 
@@ -102,7 +102,7 @@ def test_the_last_best_of_four_dev_passes_is_kept(job):
         seen.append(np.array(params["weight"]))
         return {"bleu_1": next(scores)}
 
-    kept = loop.train(dataclasses.replace(job, evaluate=evaluate, evals_per_epoch=4))
+    kept = loop.train(dataclasses.replace(job, evaluate=evaluate, evals_per_epoch=4)).params
     assert [line["step"] for line in read_lines(job.folder / "metrics.jsonl") if "dev_bleu_1" in line] == [2, 4, 6, 8]
     assert [np.array_equal(kept["weight"], weight) for weight in seen] == [False, False, True, False]
 
@@ -125,11 +125,11 @@ def test_a_loss_that_is_not_finite_stops_the_run_before_a_checkpoint_holds_it(jo
     "damage", [lambda data: data[: len(data) // 2], lambda data: data[:-900] + bytes(9) + data[-891:]]
 )
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(job, damage, monkeypatch):
-    expected, warnings = loop.train(job), []
+    expected, warnings = loop.train(job).params, []
     for file in (job.folder / "checkpoints" / "8").glob("**/d/*"):
         file.write_bytes(damage(file.read_bytes()))
     monkeypatch.setattr("ceg_jax.training.checkpoints.log.warning", lambda *message: warnings.append(message))
-    np.testing.assert_array_equal(loop.train(job)["weight"], expected["weight"])
+    np.testing.assert_array_equal(loop.train(job).params["weight"], expected["weight"])
     assert len(warnings) == 1 and checkpoints(job) == ["6", "8", "damaged-8"]
     assert [line["step"] for line in read_lines(job.folder / "metrics.jsonl")] == list(range(1, 9))
 
@@ -147,8 +147,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(job, tmp_path):
         loop.train(job)
     assert checkpoints(job) == ["2", "4"]
     (tmp_path / "unbroken").mkdir()
-    unbroken = loop.train(dataclasses.replace(job, folder=tmp_path / "unbroken"))
-    np.testing.assert_array_equal(loop.train(job)["weight"], unbroken["weight"])
+    unbroken = loop.train(dataclasses.replace(job, folder=tmp_path / "unbroken")).params
+    np.testing.assert_array_equal(loop.train(job).params["weight"], unbroken["weight"])
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
@@ -171,20 +171,20 @@ def test_a_run_with_no_readable_checkpoint_stops_and_keeps_its_log(job):
     ],
 )
 def test_a_passing_error_is_named_and_costs_no_checkpoint(job, error, cause):
-    expected = loop.train(job)
+    expected = loop.train(job).params
     failing = mock.patch.object(ocp.PyTreeCheckpointHandler, "restore", side_effect=error)
     with failing, pytest.raises(UserError, match=cause):
         loop.train(job)
     assert checkpoints(job) == ["6", "8"]
-    continued = loop.train(dataclasses.replace(job, initial_params=None))
+    continued = loop.train(dataclasses.replace(job, initial_params=None)).params
     np.testing.assert_array_equal(continued["weight"], expected["weight"])
 
 
 @pytest.mark.parametrize("name", ["[v2] bart", "a*b?"])
 def test_a_folder_whose_name_looks_like_a_pattern_holds_readable_checkpoints(job, name):
     job = dataclasses.replace(job, folder=job.folder / name / "joint")
-    expected = loop.train(job)
-    continued = loop.train(dataclasses.replace(job, initial_params=None))
+    expected = loop.train(job).params
+    continued = loop.train(dataclasses.replace(job, initial_params=None)).params
     np.testing.assert_array_equal(continued["weight"], expected["weight"])
     assert checkpoints(job) == ["6", "8"]
 
@@ -230,9 +230,9 @@ def test_a_garbled_end_of_the_log_is_dropped(job):
 
 
 def test_lost_best_weights_leave_the_choice_to_the_other_dev_passes(job):
-    last = loop.train(job)["weight"]
+    last = loop.train(job).params["weight"]
     shutil.rmtree(job.folder / "checkpoints")
     scored = dataclasses.replace(job, evaluate=lambda params: {"bleu_1": float(params["weight"][0])}, evals_per_epoch=2)
-    assert loop.train(scored)["weight"][0] > last[0]
+    assert loop.train(scored).params["weight"][0] > last[0]
     shutil.rmtree(job.folder / "best")
-    np.testing.assert_array_equal(loop.train(scored)["weight"], last)
+    np.testing.assert_array_equal(loop.train(scored).params["weight"], last)

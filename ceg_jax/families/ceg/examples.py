@@ -10,7 +10,7 @@ import numpy as np
 
 from ceg_jax.batching.ragged import Ragged
 from ceg_jax.data.records import KnowledgeRow, Relation, Story
-from ceg_jax.errors import UserError
+from ceg_jax.errors import Overlong, UserError
 from ceg_jax.families.ceg.tokens import BOS, EOS, BartTokenizer
 
 CHUNK = 1024  # examples tokenised at once; bounds the memory held as Python objects
@@ -116,7 +116,7 @@ def _check_lengths(examples: Examples, texts: Sequence[Text], max_positions: int
     for what, sequences, owners in _sequences(examples):
         lengths = sequences.lengths()
         for index in np.flatnonzero(lengths > max_positions):
-            raise UserError(
+            raise Overlong(
                 f"{texts[owners[index]].origin}: {what} has {lengths[index]} tokens, and this BART has "
                 f"{max_positions} positions. Shorten it or leave it out."
             )

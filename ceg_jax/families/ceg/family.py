@@ -170,6 +170,14 @@ class CegFamily(Family):
         no_teacher = {"data.knowledge": "", "teacher.model": "", "teacher.sees_ending": "true"}
         return no_teacher | {"data.stories": str(run.labelled)}
 
+    @classmethod
+    def shapes_teacher(cls, key: str) -> bool:
+        return cls.shapes_preparation(key) and not key.startswith(("decode.", "data.max_"))
+
+    @classmethod
+    def reusing_teacher(cls, settings: Settings, run: RunFolder) -> dict[str, str]:
+        return {} if settings.teacher.model else {"data.knowledge": "", "teacher.model": str(run.teacher / "model")}
+
 
 FAMILY = CegFamily
 

@@ -1,0 +1,57 @@
+"""What a saved model says of its own training: the record in model.json, and the model card."""
+
+from pathlib import PurePath
+from typing import Any
+
+from ceg_jax.evaluation.metrics import score_title
+from ceg_jax.evaluation.tables import render_table
+from ceg_jax.families.base import Family
+from ceg_jax.settings import Settings, is_harmless
+
+HEADER = """---
+library_name: ceg-jax
+language: en
+tags: [story-ending-generation, jax]
+---
+"""
+WRITING = 'load_model("FOLDER_OR_HUB_NAME").generate("Mia baked a cake. Her dog saw it.")'
+LIMITS = (
+    "It can repeat what it was trained on, with its faults and biases. "
+    "The terms of its data and of any pretrained model may apply to it."
+)
+
+
+def recipe_of(settings: Settings, spec: Family, stage: str) -> dict[str, Any]:
+    """The keys that shaped this stage's model. Cards get published, so a full path keeps only its last part."""
+    unread = ("joint.",) if stage == "teacher" else () if spec.owns("teacher.model") else ("teacher.",)
+    return {
+        key: PurePath(value).name if str(value).startswith(("/", "~", "..")) or "://" in str(value) else value
+        for key, value in settings.flat().items()
+        if not (is_harmless(key) or key.startswith(unread))
+    }
+
+
+def model_card(description: dict[str, Any]) -> str:
+    """From model.json."""
+    if description.get("teacher"):
+        use = ["This is a teacher, which labels stories with events. Name it as `teacher.model` in a run of ceg-jax."]
+    else:
+        use = ["It writes a story's ending.", f"```python\nfrom ceg_jax import load_model\n\n{WRITING}\n```"]
+    if description["provenance"].get("sample"):
+        use.append("It was trained on the bundled sample, a few dozen model-written stories, and is only for trials.")
+    title = f"# A ceg-jax model of the family `{description['family']}`"
+    return "\n\n".join([HEADER + title, *use, LIMITS, "## Training", *_training(description["training"])]) + "\n"
+
+
+def _training(training: dict[str, Any] | None) -> list[str]:
+    if not training:
+        return ["These weights were imported, or changed in Python, so there is no record of their training."]
+    parts = [f"The weights are from step {training['step']:,} of {training['steps']:,}."]
+    if training["extends"]:
+        steps = ", ".join(f"{earlier['steps']:,}" for earlier in training["extends"])
+        parts.append(f"The run was extended after step {steps}; `model.json` has the settings until then.")
+    if training["dev"]:
+        scores = [[score_title(key), f"{score:.2f}"] for key, score in training["dev"].items()]
+        parts += ["Their dev score chose them.", render_table(["On the dev stories", "Score"], scores, "markdown")]
+    keys = [[key, str(value)] for key, value in training["settings"].items() if value not in ("", None)]
+    return [*parts, render_table(["Key", "Value"], keys, "markdown")]

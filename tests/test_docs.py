@@ -40,6 +40,12 @@ def test_the_notebook_edits_an_event_and_shows_both_endings(trained, tmp_path):
     assert "From 'air': She opened a window." in shown and re.search(r"From 'Ann buys a cake': \w", shown)
 
 
+def test_the_example_variants_are_swept(ceg, tmp_path):
+    (tmp_path / "mine.py").write_text(blocks("experiments.md", "python")[0])
+    assert len(ceg("sweep", f"--config={tmp_path / 'mine.py'}", "--dry_run")[1].splitlines()) == 3
+    assert load_settings(f"{tmp_path / 'mine.py'}:choosy", {}).options.keep_events == 8
+
+
 def test_the_example_config_loads(tmp_path):
     (tmp_path / "mine.py").write_text(blocks("configuration.md", "python")[0])
     assert load_settings(str(tmp_path / "mine.py"), {}) == load_settings("joint", {"joint.epochs": 2})

@@ -24,7 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--key", type=storage.locate, required=True, metavar="FILE.json", help="the key that `ceg sheet` wrote"
     )
-    parser.add_argument("--baseline", metavar="NAME", help="the system to test the others against (default: the first)")
+    parser.add_argument(
+        "--baseline",
+        metavar="NAME",
+        help="the system to test the others against (default: the first; a CSV has tests only with this)",
+    )
     parser.add_argument("--seed", type=whole_number, default=0, metavar="N", help="for the bootstrap (default: 0)")
     parser.add_argument("--format", choices=FORMATS, default="text", help="default: text")
 
@@ -46,13 +50,14 @@ def run(args: argparse.Namespace) -> None:
         ["Exact agreement", *(_figure(scale.exact_agreement) for scale in summaries)],
     ]
     header = ["System (sample data)" if key.is_sample else "System", *map(str.capitalize, SCALES)]
+    is_tested = args.format != "csv" or args.baseline  # scripts rely on a CSV's three columns
     if args.format == "csv":
-        print(_with_test_columns(header, rows, scales))
+        print(_with_test_columns(header, rows, scales) if is_tested else render_table(header, rows, "csv"))
     else:
         print(render_table(header, rows, args.format), _tests(scales, baseline, args.format), sep="\n\n")
     if any(scale.alpha is None for scale in summaries):
         logger.warning("Alpha needs two raters of the same endings, and ratings that are not all the same.")
-    if any(scale.stories < FEW_STORIES for scale in summaries):
+    if is_tested and any(scale.stories < FEW_STORIES for scale in summaries):
         logger.warning("With fewer than %d stories, the intervals and p-values are not to be trusted.", FEW_STORIES)
 
 

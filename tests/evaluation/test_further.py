@@ -1,15 +1,19 @@
 """The metrics beyond the paper's, and several references."""
 
 import csv
+import functools
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
+import optax
 import pytest
 import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 
 from ceg_jax import load_model, score_endings
+from ceg_jax.families.ceg.tokens import BOS
 from tests import tiny
 from tests.evaluation.test_metrics import last_column, sentences
 
@@ -87,10 +91,13 @@ def test_perplexity_is_the_gold_endings_given_the_events_in_use(ceg, world, trai
         flags = [f"--data={world.root / 'labelled'}", f"--events={events}", f"--output={events}"]
         ceg("evaluate", f"--model={trained / 'model'}", "--max_new_tokens=12", *flags)
     model, given = load_model(trained / "model"), metrics_in("given")["ending_perplexity"]
-    ending = model.loss(model.params, model.batch(tiny.STORIES)).ending
+    batch = model.batch(tiny.STORIES)
+    _, logits = jax.jit(functools.partial(model.module.apply, method="logits"))({"params": model.params}, batch)
+    targets = batch.ending_labels.targets
+    nats = np.asarray(optax.softmax_cross_entropy_with_integer_labels(logits, targets))[targets > BOS]  # it is forced
     likelihoods = tiny.read_lines(Path("given/likelihoods.jsonl"))
-    assert sum(line["nats"] for line in likelihoods) == pytest.approx(float(ending.sum), abs=0.02)
-    assert given == pytest.approx(np.exp(sum(x["nats"] for x in likelihoods) / sum(x["tokens"] for x in likelihoods)))
+    assert sum(line["nats"] for line in likelihoods) == pytest.approx(nats.sum(), abs=1e-3)
+    assert given == pytest.approx(np.exp(nats.mean()), abs=1e-4)
     assert metrics_in("none")["ending_perplexity"] > given
 
     rows = rows_of(ceg("compare", "given", "none", "--copy", "--metrics=perplexity", "--format=csv"))

@@ -170,13 +170,14 @@ def test_the_wrong_files_are_refused(ceg, small_sheet):
 
 def test_ratings_are_tested_by_story_in_pairs(ceg, write_output):
     """Stories vary far more than the systems do, so only a paired test finds the margin of a fifth."""
-    endings = {name: [f"{name} {number}" for number in range(60)] for name in ("a", "b")}
+    endings = {name: [f"Owl {name}{number} slept." for number in range(60)] for name in ("a", "b")}
     for name, own in endings.items():
         write_output(name, own)
     ceg("sheet", "a", "b", *FILES)
     scores = {"a": np.tile([1, 3, 2], 20), "b": np.tile([1, 3, 2], 20) + np.isin(np.arange(60) % 15, [0, 2, 3])}
     ratings = {text: f"{score}3" for name in scores for text, score in zip(endings[name], scores[name], strict=True)}
-    result = ceg("ratings", fill("ann.csv", ratings), fill("bob.csv", ratings), "--key=key.json", "--format=csv")
+    sheets = fill("ann.csv", ratings), fill("bob.csv", ratings)
+    result = ceg("ratings", *sheets, "--key=key.json", "--baseline=a", "--format=csv")
     _, row, *_ = csv.DictReader(result.out.splitlines())
     low, high, gap, gap_low, gap_high, p = (float(row[f"reasonableness_{column}"]) for column in TEST_COLUMNS)
     assert (high - low) / 2 == pytest.approx(1.96 * scores["b"].std() / 60**0.5, rel=0.1)

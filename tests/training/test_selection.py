@@ -39,15 +39,12 @@ def test_the_endings_loss_trains_the_scores_and_the_events_loss_does_not():
     assert np.abs(gradients["ending"]).max() > 1e-4 and not gradients["event"].any()
 
 
-@pytest.mark.parametrize("memory", ["states", "text"])
-def test_predictions_show_the_scores_that_the_loss_reads_and_keep_the_best(memory):
-    model = model_of(memory, keep_events=2)
+def test_predictions_show_the_scores_that_the_loss_reads_and_keep_the_best():
+    model = model_of("text", keep_events=2)  # under `states`, only training reads an event's last state
     batch = model.batch(tiny.STORIES[1:2])
 
     def read(ceg):
-        context = ceg.encoder(ceg.embed(batch.context), False)
-        states = ceg.inference_decoder(ceg.embed(batch.events), context, False)
-        return ceg.memory(context, ceg.embed(batch.event_texts) if memory == "text" else states).layout
+        return ceg.memory(ceg.embed(batch.context), ceg.embed(batch.event_texts)).layout
 
     layout = jax.jit(lambda params: CEG(model._spec.config).apply({"params": params}, method=read))(model.params)
     in_training = np.unique(layout.bias[(layout.stories != NOTHING) & (layout.bias != 0)])
@@ -63,7 +60,10 @@ def test_a_run_shows_its_scores_and_is_not_taken_for_the_releases_model(ceg, wor
     assert ceg(*world.train_joint(run, {"model.keep_events": 2}))[0] == 0
     [line, *_] = tiny.read_lines(run / "test" / "predictions.jsonl")
     assert (len(line["event_scores"]), len(line["kept_events"])) == (6, 2) and any(line["event_scores"])
-    assert ceg("report", run, f"--output={page}")[0] == 0 and str(line["event_scores"][0]) in page.read_text()
+    assert ceg("report", run, f"--output={page}")[0] == 0
+    assert str([round(score, 2) for score in line["event_scores"]]).replace(" ", "") in page.read_text().replace(
+        " ", ""
+    )
     output = ceg("generate", f"--model={run / 'model'}", "--story=Cy found a coin.", "--explain")[1]
     assert "score" in output and output.count(" yes ") == 2
     assert "cannot choose events" in ceg("export", f"--model={run / 'model'}", f"--output={tmp_path / 'a.ckpt'}")[2]

@@ -1,4 +1,6 @@
-"""GPT-2 and a large BART, on their real weights."""
+"""GPT-2, a large BART and BERTScore, on their real weights."""
+
+import json
 
 import jax
 import numpy as np
@@ -47,3 +49,13 @@ def test_a_large_barts_logits_are_transformers():
     bart = transformers.BartForConditionalGeneration.from_pretrained("facebook/bart-large-cnn").eval()
     theirs = bart(context, decoder_input_ids=ending).logits[0].detach().numpy()
     np.testing.assert_allclose(ours[0, : len(theirs)], theirs, rtol=0, atol=1e-4 * np.abs(theirs).max())
+
+
+def test_bertscore_on_grfs_published_endings_is_its_authors_packages(ceg, shared, tmp_path):
+    """The figure is bert_score.score's under transformers 4.57, whose tokenizer still heeds the package."""
+    data = shared / "data/rocstories"
+    flags = ["--limit=100", "--metrics=bertscore", "--bertscore_model=FacebookAI/roberta-base", f"--output={tmp_path}"]
+    assert ceg("evaluate", f"--predictions={data / 'grf_test_endings.txt'}", f"--data={data / 'test'}", *flags)[0] == 0
+    assert json.loads((tmp_path / "metrics.json").read_text())["bertscore"] == pytest.approx(88.21204, abs=1e-4)
+    table = ceg("compare", tmp_path, "--copy", *flags[:3])[1]
+    assert "88.21 ±" in table and "roberta-base_L10" in table

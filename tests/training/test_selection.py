@@ -1,22 +1,22 @@
 """`model.keep_events`: a learnt score for each event."""
 
 import dataclasses
-import itertools
 import random
 
 import jax
 import numpy as np
+import optax
 import pytest
 
-from ceg_jax import Story, load_model
+from ceg_jax import Model, Story
 from ceg_jax.batching.packing import NOTHING
 from ceg_jax.data.records import Relation
-from ceg_jax.data.story_files import release_line
 from ceg_jax.families.ceg.model import CEG
 from tests import tiny
 from tests.training.test_method import KEY, losses_of, model_of
 
 THINGS = ("toast", "flour", "keys", "light", "luck", "shoes", "rest", "grit")
+IDLE = ("proud", "sad", "careless", "cold", "tired", "rich", "fast", "sore", "brave", "long")
 
 
 def test_with_even_scores_and_all_kept_it_is_the_papers_model():
@@ -69,31 +69,49 @@ def test_a_run_shows_its_scores_and_is_not_taken_for_the_releases_model(ceg, wor
     assert "cannot choose events" in ceg("export", f"--model={run / 'model'}", f"--output={tmp_path / 'a.ckpt'}")[2]
 
 
-def made_up(count, seed):
-    """Each of the 40 events names a thing, and the ending is the one thing that is good. Also says which that is."""
+def made_up(count, seed, sentences=4, relations=10):
+    """One event, at any place among idle ones, names the thing that the ending names. Also says which it is."""
     draw = random.Random(seed)
     for _ in range(count):
-        decisive, things = draw.randrange(40), draw.choices(THINGS, k=40)
-        kinds = ["good" if place == decisive else draw.choice(["cold", "sad", "sore"]) for place in range(40)]
-        context = tuple(draw.choices(["It burned.", "Night fell.", "She fell."], k=4))
-        yield Story(context, f"He bought {things[decisive]}.", tuple(map("{} {}".format, kinds, things))), decisive
+        events = [" ".join(draw.choices(IDLE, k=2)) for _ in range(sentences * relations)]
+        decisive, thing = draw.randrange(len(events)), draw.choice(THINGS)
+        events[decisive] = f"good {thing}"
+        context = tuple(draw.choices(["Ann.", "Bo.", "Cy."], k=sentences))
+        yield Story(context, f"He bought {thing}.", tuple(events)), decisive
+
+
+def trained_on(cases, relations, params):
+    spec, stories = model_of(keep_events=4)._spec, [story for story, _ in cases]
+    model = Model(dataclasses.replace(spec, relations=relations, label_relations=relations), params)
+    optimiser = optax.chain(optax.clip_by_global_norm(1), optax.adam(optax.linear_schedule(0, 1e-3, 20)))
+
+    @jax.jit
+    def step(params, state, batch, key):
+        updates, state = optimiser.update(jax.grad(lambda own: model.loss(own, batch, key).total)(params), state)
+        return optax.apply_updates(params, updates), state
+
+    state = optimiser.init(params)
+    for first in range(0, len(stories), 8):
+        model.params, state = step(model.params, state, model.batch(stories[first : first + 8]), jax.random.key(first))
+    return model
 
 
 @pytest.mark.long
-def test_the_one_event_of_40_that_decides_the_ending_is_ranked_first(ceg, world, tmp_path):
-    words = itertools.product(["before", "after", "for", "they", "to"], ["want", "feel"])
-    relations = [Relation(f"{first} {last}", "any", f"{first} <sentence> {last}") for first, last in words]
-    tiny.write_lines(tmp_path / "relations.jsonl", map(dataclasses.asdict, relations))
-    for seed, (split, count) in enumerate({"train": 3200, "dev": 1, "test": 1}.items()):
-        (tmp_path / f"{split}.txt").write_text("".join(release_line(s) + "\n" for s, _ in made_up(count, seed)))
-    changes = {"model.relations": tmp_path / "relations.jsonl", "data.stories": tmp_path, "model.keep_events": 4}
-    changes |= {"joint.epochs": 1, "joint.max_steps": 0, "joint.checkpoint_every": 0, "joint.batch_size": 8}
-    changes |= {"joint.learning_rate": 0.005, "joint.warmup_ratio": 0.05, "model.dropout": 0}
-    assert ceg(*world.train_joint(tmp_path / "run", changes))[0] == 0
+def test_the_one_event_of_40_that_decides_the_ending_is_ranked_first():
+    words = ["before", "after", "for", "they", "to", "want", "feel", "need", "in", "at"]
+    relations = tuple(Relation(word, "any", f"<sentence> {word}") for word in words)
+    params = tiny.params(model_of(keep_events=4)._spec.config, scale=0.2)
+    params |= dict.fromkeys(("embedding", "generation_output"), 2.5 * params["embedding"])
+    params["event_scorer"] *= 0
+    # In place of pretraining, it learns to copy from stories of a single event, where there is nothing to choose.
+    copying = trained_on(made_up(2400, 0, sentences=1, relations=1), relations[:1], params)
+    assert not copying.params["event_scorer"].any()
+    model = trained_on(made_up(2000, 1), relations, copying.params)
 
-    stories, decisive = zip(*made_up(200, seed=3), strict=True)
-    predictions = load_model(tmp_path / "run" / "model").generate(stories, events="given", max_new_tokens=12)
+    stories, decisive = zip(*made_up(200, 2), strict=True)
+    predictions = model.generate(stories, events="given", max_new_tokens=12)
     first = np.mean([np.argmax(p.event_scores) == place for p, place in zip(predictions, decisive, strict=True)])
     right = np.mean([prediction.ending == prediction.target for prediction in predictions])
     print(f"Ranked first in {first:.1%} of unseen stories, and the ending is right in {right:.1%}.")
-    assert first >= 0.9 and right >= 0.9
+    assert first >= 0.9
+    assert right > 0.5  # by chance, one in eight

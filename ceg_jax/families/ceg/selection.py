@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ceg_jax.batching.packing import NOTHING, Layout
+from ceg_jax.batching.packing import NOTHING
 from ceg_jax.nn.bart.stacks import States
 from ceg_jax.nn.indexing import take_each
 
@@ -22,10 +22,10 @@ def without_some(events: States, key: Array, rate: float) -> States:
 
 
 def best(events: States, scorer: Array, keep: int, key: Array | None) -> States:
-    """Scores each event by its mean state, and hides all but each story's best. There is a key in training."""
+    """Scores each event, and hides all but each story's best. There is a key in training."""
     layout = events.layout
-    of_slots = jnp.sum(events.vectors.astype(jnp.float32) * scorer, axis=-1)
-    scores, ranks = (take_each(array, layout.sequences) for array in jax.vmap(_scores_and_ranks)(of_slots, layout))
+    of_events = jax.vmap(_scores_and_ranks, (0, None))(events, scorer)
+    scores, ranks = (take_each(array, layout.sequences) for array in of_events)
     hidden = ranks >= min(keep, layout.sequences[0].size)
     if key is not None:
         hidden &= ~_drawn_for_each(layout.stories, key, SHARE_THAT_READS_ALL)
@@ -36,14 +36,24 @@ def with_bias(states: States, bias: Array) -> States:
     return States(states.vectors, dataclasses.replace(states.layout, bias=bias))
 
 
-def _scores_and_ranks(of_slots: Array, layout: Layout) -> tuple[Array, Array]:
-    """For one pack, by the event's number. The best of a story has rank 0, and a tie goes to the earlier event."""
-    events, most = layout.sequences.ravel(), layout.sequences.size
-    totals, lengths = (jax.ops.segment_sum(array.ravel(), events, most) for array in (of_slots, jnp.ones(most)))
-    scores, stories = totals / jnp.maximum(lengths, 1), jax.ops.segment_max(layout.stories.ravel(), events, most)
+def _scores_and_ranks(pack: States, scorer: Array) -> tuple[Array, Array]:
+    """By the event's number. The best of a story has rank 0, and a tie goes to the earlier event."""
+    events, most = pack.layout.sequences.ravel(), pack.layout.sequences.size
+    stories = jnp.maximum(jax.ops.segment_max(pack.layout.stories.ravel(), events, most), NOTHING)
+    means = _group_means(pack.vectors.reshape(most, -1).astype(jnp.float32), events)
+    # A story's events are much alike. Unless that is taken out, it drowns what tells them apart.
+    own = means - _group_means(means, stories)[stories]
+    spread = _group_means(jnp.mean(own**2, axis=-1, keepdims=True), stories)[stories]
+    scores = jnp.sum(own * jax.lax.rsqrt(spread + 1e-6) * scorer, axis=-1) * (stories != NOTHING)
     order = jnp.lexsort((-jax.lax.stop_gradient(scores), stories))
     ranks = jnp.arange(most) - jnp.searchsorted(stories[order], stories[order])
     return scores, jnp.zeros_like(ranks).at[order].set(ranks)
+
+
+def _group_means(rows: Array, groups: Array) -> Array:
+    """A row for each possible group. Rows of the group NOTHING are left out."""
+    totals, sizes = (jax.ops.segment_sum(array, groups, len(rows)) for array in (rows, jnp.ones((len(rows), 1))))
+    return totals / jnp.maximum(sizes, 1)
 
 
 def _drawn_for_each(numbers: Array, key: Array, chance: float) -> Array:

@@ -42,7 +42,8 @@ def findings(spec: Family, params: Params, stories: Sequence[Story]) -> Iterator
     def loss(name: str, reader: Family, chosen: Sequence[Story]) -> str:
         return f"{name}: {mean_losses(reader, params, chosen)['ending_loss']:.4f} nats a token"
 
-    yield loss("own contexts", spec, stories)
+    own = mean_losses(spec, params, stories)
+    yield f"own contexts: {own['ending_loss']:.4f} nats a token"
     order = [stories[index] for index in np.random.default_rng(0).permutation(len(stories))]
     pairs = zip(order, order[1:] + order[:1], strict=True)
     yield loss("shuffled contexts", spec, [dataclasses.replace(story, ending=other.ending) for story, other in pairs])
@@ -53,7 +54,8 @@ def findings(spec: Family, params: Params, stories: Sequence[Story]) -> Iterator
     if isinstance(spec, GrfFamily):
         yield from _gate(spec, params, stories)
     if isinstance(spec, TcvaeFamily):
-        yield from _latent(spec, params, stories)
+        yield f"KL: {own['kl_loss']:.2f} nats a story"
+        yield _latent(spec, params, stories)
 
 
 def _gate(spec: GrfFamily, params: Params, stories: Sequence[Story]) -> Iterator[str]:
@@ -70,11 +72,10 @@ def _gate(spec: GrfFamily, params: Params, stories: Sequence[Story]) -> Iterator
             yield f"mean gate at {name}: {chosen.mean():.3f}, over {len(chosen):,} tokens"
 
 
-def _latent(spec: TcvaeFamily, params: Params, stories: Sequence[Story]) -> Iterator[str]:
-    yield f"KL: {mean_losses(spec, params, stories)['kl_loss']:.2f} nats a story"
+def _latent(spec: TcvaeFamily, params: Params, stories: Sequence[Story]) -> str:
     runs = [Model(spec, params).generate(stories, seed=seed, max_new_tokens=24) for seed in range(LATENT_SEEDS)]
     different = np.mean([len({prediction.ending for prediction in own}) for own in zip(*runs, strict=True)])
-    yield f"different greedy endings in {LATENT_SEEDS} draws of the latent: {different:.2f} a story"
+    return f"different greedy endings in {LATENT_SEEDS} draws of the latent: {different:.2f} a story"
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """A run's folder: its layout, its lock, and the record of what it was started with."""
 
+import math
 import shlex
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -87,7 +88,11 @@ class RunFolder:
         harmful = {key: difference for key, difference in differences.items() if not is_harmless(key)}
         if harmful and self._holds_work():
             advice = "Choose another --workdir."
-            if harmful.keys() <= set(EXTENDING_KEYS) and harmful.keys() & {"joint.epochs", "joint.max_steps"}:
+            before = defaults | self.read_record()["settings"]
+            is_longer = any(
+                (settings[key] or math.inf) > (before[key] or math.inf) for key in ("joint.epochs", "joint.max_steps")
+            )
+            if is_longer and harmful.keys() <= set(EXTENDING_KEYS):
                 flags = [f"--extend={self.root}", "--workdir=NEW", *(f"--config.{k}={settings[k]}" for k in harmful)]
                 advice += f" To train it further once it is finished: {shlex.join(['ceg', 'train', *flags])}"
             elif self.is_labelled:
@@ -125,7 +130,7 @@ def checkpoint_steps(folder: Place) -> list[int]:
 
 
 def earlier_runs(stage: Place) -> list[dict[str, Any]]:
-    """Those that a stage extends, oldest first: the `steps` of each, and its `settings` that may have changed since."""
+    """Those that a stage extends, oldest first: the `steps`, `log` and changeable `settings` of each."""
     return storage.read_json(stage / EXTENDS) if storage.exists(stage / EXTENDS) else []
 
 

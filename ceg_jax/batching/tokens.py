@@ -1,9 +1,11 @@
 """Tokenizers. They add no special tokens, and read none of their own out of users' text."""
 
 import collections
+import functools
 import itertools
 import json
 import re
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -39,6 +41,10 @@ class Tokenizer(ABC):
 
     def __len__(self) -> int:
         return self._backend.get_vocab_size()
+
+    @functools.cached_property
+    def checksum(self) -> int:
+        return zlib.crc32(json.dumps(self._backend.get_vocab(), sort_keys=True).encode())
 
     @property
     def never_written(self) -> tuple[int, ...]:

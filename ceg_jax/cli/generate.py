@@ -11,6 +11,7 @@ from ceg_jax.cli.data_flags import add_data_flags, select_stories
 from ceg_jax.cli.model_flags import add_decoding_flags, add_events_flag, decode_options, open_model
 from ceg_jax.data.preview import announce, printable
 from ceg_jax.data.records import Prediction, Story
+from ceg_jax.decoding.options import GIVEN_CHOICES
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.tables import render_table
 
@@ -92,8 +93,8 @@ def _skipped(args: argparse.Namespace, spec: "Family", stories: Sequence[Story])
 
     def check(part: Sequence[Story]) -> None:
         check_contexts(spec, part)
-        if args.events == "given":
-            spec.with_events(part, "given", decode_options(args), from_file=True)
+        if args.events in GIVEN_CHOICES and spec.relations and (own := [story for story in part if story.events]):
+            spec.with_events(own, "given", decode_options(args), from_file=True)
 
     causes = overlong_stories(stories, check)
     if causes and (not args.skip_overlong or len(causes) == len(stories)):

@@ -1,9 +1,10 @@
 """What the readers produce and the rest of the package passes around."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ceg_jax.errors import UserError
+from ceg_jax.errors import UserError, public
 
 SENTENCE_SLOT = "<sentence>"
 
@@ -17,7 +18,8 @@ class Story:
     relations: tuple[str, ...] | None = field(default=None, kw_only=True)  # their names, in the events' order
 
     def __post_init__(self) -> None:
-        if not self.context or any(isinstance(part, str) for part in (self.context, self.events, self.relations)):
+        parts = (part for part in (self.context, self.events, self.relations) if part is not None)
+        if not self.context or any(isinstance(part, str) or not isinstance(part, Iterable) for part in parts):
             raise UserError(
                 "A Story takes a tuple of at least one sentence, and tuples of events and relations if it has any."
             )
@@ -25,6 +27,9 @@ class Story:
     @property
     def is_labelled(self) -> bool:
         return self.events is not None and None not in self.events
+
+
+Story.__init__ = public(Story.__init__)  # type: ignore[method-assign]
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +80,7 @@ class Likelihood:
 
     nats: float
     tokens: int
-    vocabulary: int  # its size, which tells tokenizers apart
+    vocabulary: int  # a checksum, which tells tokenizers apart
 
 
 @functools.lru_cache(maxsize=1)  # every relation asks about the same sentence in turn

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ceg_jax.errors import UserError
+from ceg_jax.errors import UserError, public
 
 ORDERS = (1, 2, 3, 4)
 BLEU_KEYS = tuple(f"bleu_{n}" for n in ORDERS)
@@ -25,6 +25,7 @@ _MATCHES, _TOTALS, _TARGET_LENGTH = slice(0, 4), slice(4, 8), 8
 _STATISTICS = 9
 
 
+@public
 def score_endings(endings: Iterable[str], targets: Iterable[Target]) -> dict[str, float]:
     """Returns `bleu_1` to `bleu_4` and `distinct_1` to `distinct_4`, from 0 to 100, reading each argument once."""
     sums = np.zeros(_STATISTICS, np.int64)

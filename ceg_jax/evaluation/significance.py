@@ -80,6 +80,7 @@ def _resampled_sums(statistics: np.ndarray, seed: int) -> np.ndarray:
 
 def _test(score: float, scores: np.ndarray, difference: float, differences: np.ndarray) -> Tested:
     # Ties count on both sides, so a system against itself has p = 1. Adding one keeps p above 0.
+    differences = differences.round(9)  # sums of thirds miss a tie by rounding
     rarer_side = min(np.count_nonzero(differences <= 0), np.count_nonzero(differences >= 0))
     p = min(1.0, 2 * (int(rarer_side) + 1) / (len(differences) + 1))
     return Tested(_estimate(score, scores), _estimate(difference, differences), p)

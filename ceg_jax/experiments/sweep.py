@@ -71,53 +71,79 @@ def plan_sweep(
     if twice := grid.keys() & overrides.keys():
         raise UserError(f"{min(twice)} is in the grid, so --config.{min(twice)} cannot set it too.")
     launches: dict[Place, Launch] = {}
-    source_of, usual = functools.cache(read_stories), load_settings(config, {}).flat()
-    # A cap takes the first stories, so the labels of the widest serve them all. 0 is no cap.
-    widest = {
-        key: max((load_settings(config, {key: cap}).flat()[key] or math.inf, cap) for cap in grid[key])[1]
-        for key in CAPS
-        if key in grid
-    }
+    source_of, usual, unread = functools.cache(read_stories), load_settings(config, {}).flat(), set(grid)
     for variant in variants:
         name = f"{config}:{variant}" if variant else config
         alone = load_settings(name, {})
         default = implied_settings(alone.model.family) | usual
         if clashes := _changes(alone, default).keys() & {*overrides, *grid}:
             raise UserError(f"The variant {variant} sets {min(clashes)} itself. Leave out the variant or the override.")
-        for point in points_of(grid):
-            settings = load_settings(name, {**overrides, **point})
-            family, source = family_named(settings.model.family), source_of(settings.data.stories)
-            *teaching, labelling = _preparing(name, overrides, point | widest, default, family, root)
-            if reusing := family.reusing(settings, source, RunFolder(labelling.workdir)):
+        points = [(point, load_settings(name, {**overrides, **point})) for point in points_of(grid)]
+        ignored = {(settings.model.family, key) for _, settings in points for key in settings.unread}
+        widest = {key: max((s.flat()[key] for _, s in points), key=_size) for key in CAPS if key in grid}
+        for point, settings in points:
+            family = family_named(settings.model.family)
+            *teaching, labelling = _Labels(name, overrides, default, family, root).launches(point, settings, widest)
+            if reusing := family.reusing(settings, source_of(settings.data.stories), RunFolder(labelling.workdir)):
                 launches = {launch.workdir: launch for launch in teaching} | launches | {labelling.workdir: labelling}
-            values = {key: value for key, value in settings.flat().items() if key in point}
+            values = {
+                k: v for k, v in settings.flat().items() if k in point and (settings.model.family, k) not in ignored
+            }
+            unread -= values.keys()
             title = point_name(variant or split_name(config)[1] or split_name(config)[0].stem, values)
             for seed in seeds:
                 own, folder = {**overrides, **point, **reusing, "seed": str(seed)}, root / title / f"seed-{seed}"
                 launches.setdefault(folder, Launch(name, own, folder, title))
+    if unread:
+        raise UserError(f"No model of this sweep reads {min(unread)}, so its values would all give the same run.")
     return sorted(launches.values(), key=lambda launch: launch.variant is not None)
 
 
-def _preparing(
-    config: str,
-    overrides: Mapping[str, str],
-    point: Mapping[str, str],
-    default: Mapping[str, Any],
-    family: type[Family],
-    root: Place,
-) -> list[Launch]:
-    """The run that labels a point's stories, after any other whose teacher it takes."""
+@dataclass(frozen=True)
+class _Labels:
+    """Where a variant's runs get theirs."""
 
-    def launch(shapes: Callable[[str], bool], stop_after: str) -> Launch:
-        varied = {key: value for key, value in point.items() if shapes(key) or key.startswith("model.")}
-        folder = root / _labels_name(_changes(load_settings(config, varied), default), family)
-        return Launch(config, {**overrides, **varied}, folder, None, stop_after)
+    config: str
+    overrides: Mapping[str, str]
+    default: Mapping[str, Any]
+    family: type[Family]
+    root: Place
 
-    teaching, labelling = launch(family.shapes_teacher, "teacher"), launch(family.shapes_preparation, "labels")
-    taught = family.reusing_teacher(load_settings(config, labelling.overrides), RunFolder(teaching.workdir))
-    if teaching.workdir == labelling.workdir or not taught:
-        return [labelling]
-    return [teaching, replace(labelling, overrides={**labelling.overrides, **taught})]
+    def launches(self, point: Mapping[str, str], settings: Settings, widest: Mapping[str, int]) -> list[Launch]:
+        """A cap takes the first stories, so wider labels serve it too: the narrowest that exist, or else the widest.
+
+        So a run keeps its labels when the grid grows.
+        """
+        runs = (
+            RunFolder(self.root / name) for name in storage.names(self.root) if widest and name.startswith("labels")
+        )
+        found = [({key: run.read_record()["settings"][key] for key in widest}, run) for run in runs if run.is_labelled]
+        for caps, run in sorted(found, key=lambda pair: list(map(_size, pair[0].values()))):
+            launches = self._making({**point, **caps})
+            if launches[-1].workdir == run.root and all(_size(caps[k]) >= _size(settings.flat()[k]) for k in caps):
+                return launches
+        return self._making({**point, **widest})
+
+    def _making(self, point: Mapping[str, Any]) -> list[Launch]:
+        """The run that labels, after any other whose teacher it takes."""
+        teaching = self._launch(point, self.family.shapes_teacher, "teacher")
+        labelling = self._launch(point, self.family.shapes_preparation, "labels")
+        settings = load_settings(self.config, labelling.overrides)
+        taught = self.family.reusing_teacher(settings, RunFolder(teaching.workdir))
+        if teaching.workdir == labelling.workdir or not taught:
+            return [labelling]
+        return [teaching, replace(labelling, overrides={**labelling.overrides, **taught})]
+
+    def _launch(self, point: Mapping[str, Any], shapes: Callable[[str], bool], stop_after: str) -> Launch:
+        varied = {key: str(value) for key, value in point.items() if shapes(key) or key.startswith("model.")}
+        own = {**self.overrides, **varied}
+        changes = _changes(load_settings(self.config, own), self.default)
+        name = _labels_name({key: changes[key] for key in changes if key not in self.overrides}, self.family)
+        return Launch(self.config, own, self.root / name, None, stop_after)
+
+
+def _size(cap: int) -> float:
+    return cap or math.inf
 
 
 def _changes(settings: Settings, default: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,6 @@ from typing import Any
 
 from ceg_jax.evaluation.metrics import score_title
 from ceg_jax.evaluation.tables import render_table
-from ceg_jax.families.base import Family
 from ceg_jax.settings import Settings, is_harmless
 
 HEADER = """---
@@ -21,13 +20,13 @@ LIMITS = (
 )
 
 
-def recipe_of(settings: Settings, spec: Family, stage: str) -> dict[str, Any]:
+def recipe_of(settings: Settings, stage: str, has_teacher: bool) -> dict[str, Any]:
     """The keys that shaped this stage's model. Cards get published, so a full path keeps only its last part."""
-    unread = ("joint.",) if stage == "teacher" else () if spec.owns("teacher.model") else ("teacher.",)
+    unread = ("joint.",) if stage == "teacher" else () if has_teacher else ("teacher.", "data.knowledge")
     return {
         key: PurePath(value).name if str(value).startswith(("/", "~", "..")) or "://" in str(value) else value
         for key, value in settings.flat().items()
-        if not (is_harmless(key) or key.startswith(unread))
+        if not (is_harmless(key) or key.startswith(unread)) or (key == "teacher.model" and value)
     }
 
 

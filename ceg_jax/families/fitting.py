@@ -10,7 +10,7 @@ import flax.linen as nn
 from jax import Array
 from jax.sharding import Mesh
 
-from ceg_jax import sharding
+from ceg_jax import sharding, storage
 from ceg_jax.batching.batches import Batches
 from ceg_jax.data.records import KnowledgeRow, Story
 from ceg_jax.families.base import Family
@@ -18,7 +18,7 @@ from ceg_jax.families.card import recipe_of
 from ceg_jax.families.saved import save_model
 from ceg_jax.nn.loss import Losses
 from ceg_jax.nn.tensors import Params
-from ceg_jax.run_folder import earlier_runs
+from ceg_jax.run_folder import RunFolder, earlier_runs
 from ceg_jax.settings import Settings, StageSettings
 from ceg_jax.storage import Place
 from ceg_jax.training import loop
@@ -116,6 +116,11 @@ def fit(
     advice = f"Lower {name}.micro_batch_size, set model.remat=true, or raise mesh.fsdp; the run then continues."
     with sharding.explaining_out_of_memory(advice):
         params, step, dev = loop.train(job)
-    training = {"step": step, "steps": batches.steps, "dev": dev, "settings": recipe_of(settings, spec, name)}
-    sharding.on_lead(lambda: save_model(saved_as, spec, params, training | {"extends": earlier_runs(folder)}))
+
+    def save() -> None:
+        recipe = recipe_of(settings, name, has_teacher=storage.exists(RunFolder(folder.parent).teacher))
+        training = {"step": step, "steps": batches.steps, "dev": dev, "settings": recipe}
+        save_model(saved_as, spec, params, training | {"extends": earlier_runs(folder)})
+
+    sharding.on_lead(save)
     sharding.on_lead(lambda: loop.tidy(folder))

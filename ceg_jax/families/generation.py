@@ -92,7 +92,7 @@ class Generator:
             )
 
         for story, (results, target) in zip(stories, self._each(stories, work, title), strict=True):
-            likelihood = Likelihood(-target[0], target[1], len(self._spec.tokenizer)) if target else None
+            likelihood = Likelihood(-target[0], target[1], self._spec.tokenizer.checksum) if target else None
             yield [self._prediction(story, chosen) for chosen in results], likelihood
 
     def likelihoods(self, items: Sequence[tuple[Story, Sequence[str]]]) -> Iterator[list[Scored]]:

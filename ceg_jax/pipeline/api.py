@@ -3,7 +3,7 @@
 import os
 import warnings
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -14,7 +14,7 @@ from upath import UPath
 from ceg_jax import storage
 from ceg_jax.data.records import Prediction, Relation, Story
 from ceg_jax.data.stories import story_from_text
-from ceg_jax.errors import UserError
+from ceg_jax.errors import UserError, public
 from ceg_jax.families.base import Family
 from ceg_jax.families.generation import Generator, check_contexts
 from ceg_jax.families.saved import load_params, load_spec, load_training, save_model
@@ -40,6 +40,7 @@ class Model:
     def relations(self) -> tuple[Relation, ...]:
         return self._spec.relations
 
+    @public
     def generate(
         self, stories: str | Story | Sequence[str | Story], *, events: str = "generated", **decoding: Any
     ) -> list[Prediction]:
@@ -52,22 +53,30 @@ class Model:
             warnings.warn(f"The stories' events are not read: {advice}.", stacklevel=2)
         return list(Generator(self._spec, self.params, options, len(cued)).predictions(cued))
 
+    @public
     def batch(self, stories: Sequence[Story]) -> Any:
         """Packs stories that have their endings, and for CEG their labelled events."""
         if not (stories := _stories(stories, texts_too=False)):
             raise UserError("A batch needs at least one story.")
         return self._spec.packer(self._spec.examples(stories), len(stories)).batch(np.arange(len(stories)))
 
+    @public
     def loss(self, params: Params, batch: Any, dropout_key: jax.Array | None = None, *, step: Any = 1) -> Losses:
         """A pure function, for jax.jit and jax.grad. Dropout is on when there is a key. `step` sets the weights."""
+        if not isinstance(params, Mapping):
+            raise UserError(f"params must be a tree like Model.params, not {type(params).__name__}.")
+        if not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(batch) or [None]):
+            raise UserError("The batch must be what Model.batch returns.")
         return Losses(self._spec.loss(params, batch, dropout_key), self._spec.weights(step))
 
+    @public
     def save(self, folder: str | os.PathLike[str]) -> None:
         """The record of its training goes with it only while `params` are the arrays that were loaded."""
         is_unchanged = [id(array()) for array in self._loaded] == list(map(id, jax.tree.leaves(self.params)))
         save_model(_place(folder), self._spec, self.params, self._training if is_unchanged else None)
 
 
+@public
 def load_model(folder: str | os.PathLike[str], *, dtype: str = "float32", precision: str = "default") -> Model:
     if dtype not in DTYPES or precision not in PRECISIONS:
         raise UserError(f"dtype is one of {', '.join(DTYPES)}, and precision one of {', '.join(PRECISIONS)}.")

@@ -9,7 +9,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from ceg_jax.errors import UserError
+from ceg_jax.errors import UserError, public
 from ceg_jax.families.registry import family_named
 from ceg_jax.settings import Settings, option_keys
 
@@ -18,9 +18,12 @@ _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
+@public
 def load_config(name: str) -> ConfigDict:
     """Reads a config file, or a shipped config by name. What follows a colon is passed to its get_config."""
-    path, variant = split_name(name)
+    if not isinstance(name, str | Path):
+        raise UserError(f"A config is named by a text or a path, not {type(name).__name__}.")
+    path, variant = split_name(str(name))
     contents = _run(path)
     get_config = contents.get("get_config")
     if not callable(get_config):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ceg_jax import storage
+from ceg_jax.data.fingerprints import fingerprint
 from ceg_jax.errors import UserError
 from ceg_jax.families.base import Plan
 from ceg_jax.families.saved import WEIGHTS, load_training
@@ -35,7 +36,7 @@ class Extension:
     def check(self, plan: Plan, fingerprints: dict[str, str], run: RunFolder) -> None:
         earlier, settings = self.earlier, plan.settings
         if run.has_joint_work:
-            if storage.is_same(run.root, earlier.root) or not earlier_runs(run.joint):
+            if [extended["log"] for extended in earlier_runs(run.joint)[-1:]] != [self._identity()]:
                 raise UserError(f"{run.root} holds a run that does not extend {earlier.root}. Name a new --workdir.")
             return
         found = earlier.differences(settings.flat(), implied_settings(settings.model.family), fingerprints)
@@ -67,7 +68,11 @@ class Extension:
                 _copy(source, target)
         storage.remove(run.joint)
         with storage.new_folder(run.joint) as draft:
-            summary = {"steps": steps, "settings": {key: before[key] for key in EXTENDING_KEYS}}
+            summary = {
+                "steps": steps,
+                "log": self._identity(),
+                "settings": {key: before[key] for key in EXTENDING_KEYS},
+            }
             storage.write_json(draft / EXTENDS, [*earlier_runs(earlier.joint), summary])
             lines = read_up_to(earlier.joint / LOG, steps)
             write_log(draft / LOG, lines)
@@ -77,6 +82,11 @@ class Extension:
                 training = load_training(earlier.model) or {"step": best.step(dev_lines[::-1])}
                 best.save(training["step"], read_weights(earlier.model / WEIGHTS))
         _copy(*(folder.joint / "checkpoints" / str(steps) for folder in (earlier, run)))
+
+    def _identity(self) -> str:
+        """Its log's fingerprint, which tells it from other runs even once it is moved."""
+        log = self.earlier.joint / LOG
+        return fingerprint([storage.read_bytes(log).decode(errors="replace") if storage.exists(log) else ""])
 
     def _steps(self) -> int:
         return checkpoint_steps(self.earlier.joint / "checkpoints")[-1]

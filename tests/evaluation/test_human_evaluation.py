@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ceg_jax.evaluation.agreement import ordinal_alpha
-from ceg_jax.evaluation.significance import TEST_COLUMNS
+from ceg_jax.evaluation.significance import TEST_COLUMNS, paired_bootstrap
 
 FILES = ("--output=sheet.csv", "--key=key.json")
 
@@ -184,3 +184,9 @@ def test_ratings_are_tested_by_story_in_pairs(ceg, write_output):
     assert (gap, gap_high - gap_low) == pytest.approx((0.2, 2 * 1.96 * 0.4 / 60**0.5), rel=0.1) and p < 0.001
     assert float(row["fluency_p"]) == 1
     assert "Against b" in ceg("ratings", "ann.csv", "--key=key.json", "--baseline=b").out
+
+
+def test_means_of_three_raters_tie_as_their_sums_do():
+    sums = np.random.default_rng(0).integers(3, 10, (2, 1, 50, 1))
+    whole, thirds = (paired_bootstrap(list(sums / raters), lambda total: total, 0, 0)[1][0].p for raters in (1, 3))
+    assert whole == thirds

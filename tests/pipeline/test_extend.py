@@ -47,10 +47,13 @@ def test_an_extended_run_ends_as_an_unbroken_one(ceg, world, earlier, tmp_path):
     [extended] = training_of(longer)["extends"]
     assert (extended["steps"], extended["settings"]["joint.epochs"]) == (3, 3)
     assert "is finished already" in ceg(*command)[2]
-    assert "does not extend" in ceg(*command, f"--workdir={unbroken}")[2]
+    for other in (f"--workdir={unbroken}", f"--extend={unbroken}"):
+        assert "does not extend" in ceg(*command, other)[2]
+    assert not [key for key in training_of(unbroken)["settings"] if key.startswith("teacher.")]
 
 
 def test_the_refusal_of_more_epochs_gives_a_command_that_works(ceg, world, trained, tmp_path):
+    assert "--extend" not in ceg(*world.train(trained, {"joint.epochs": 99}))[2]
     status, _, log = ceg(*world.train(trained, {"joint.epochs": 101}))
     command = shlex.split(log.partition("finished: ceg ")[2].replace("=NEW", f"={tmp_path}"))
     assert status == 2 and f"--extend={trained}" in command

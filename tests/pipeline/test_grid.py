@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from ceg_jax.pipeline.config import load_settings, parse_overrides
+from ceg_jax.run_folder import RunFolder
 from tests import tiny
 
 
@@ -63,6 +64,28 @@ def test_a_grid_crosses_its_keys_with_the_variants_whatever_the_flags_order(ceg)
     assert found == {(t, e, m) for t in ("event,emotion", "location") for e in (1, 2) for m in ("states", "text")}
 
 
+def test_a_grid_that_grows_keeps_the_labels_that_exist(ceg, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def labels_by_size(sizes):
+        runs = planned(ceg, f"--grid=data.max_train_stories={sizes}")
+        for name, (stop, settings) in runs.items():
+            if stop == "labels":
+                RunFolder(Path("sweep") / name).write_record(settings.flat(), {})
+                for split in ("train", "dev", "test"):
+                    tiny.write_lines(Path("sweep") / name / "labelled" / f"{split}.txt", [])
+        return {s.data.max_train_stories: s.data.stories for stop, s in runs.values() if not stop}
+
+    first, grown = labels_by_size("8,16"), labels_by_size("4,8,16,20")
+    assert {grown[size] for size in (4, 8, 16)} == set(first.values()) and grown[20] != grown[16]
+    assert labels_by_size("8,18") == {8: first[8], 18: grown[20]}
+
+
+def test_a_grid_takes_the_keys_of_a_family_that_a_flag_names(ceg):
+    runs = planned(ceg, "--config=joint", "--config.model.family=seq2seq", "--grid=model.layers=1,2")
+    assert [settings.options.layers for _, settings in runs.values()] == [1, 2]
+
+
 def test_paths_give_distinct_folders_inside_the_sweep(ceg):
     runs = planned(ceg, "--config=gpt2", "--grid=model.pretrained=../a/b,../a_b")
     assert [len(Path(name).parts) for name in runs] == [2, 2]
@@ -75,6 +98,8 @@ def test_paths_give_distinct_folders_inside_the_sweep(ceg):
         (['--grid=model.relation_types="event'], "give KEY=A,B"),
         (["--grid=joint.epoch=1,2"], "Did you mean joint.epochs"),
         (["--grid=data.max_train_stories=1,many"], "data.max_train_stories is 'many'"),
+        (["--config=gpt2", "--grid=teacher.epochs=1,2"], "No model of this sweep reads teacher.epochs"),
+        (["--grid=model.relation_types=evnt,emotion"], "evnt"),
         (["--grid=seed=1,2"], "--seeds"),
         (["--grid=joint.epochs=1", "--grid=joint.epochs=2"], "twice"),
         (["--grid=joint.epochs=1,2", "--config.joint.epochs=2"], "is in the grid"),

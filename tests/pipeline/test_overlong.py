@@ -37,3 +37,11 @@ def test_nothing_but_overlong_stories_is_an_error(ceg, trained):
 def test_each_is_found_in_any_chunk():
     stories = [Story((LONG if place in (0, 63, 64, 199) else "Short.",)) for place in range(200)]
     assert list(overlong_stories(stories, tiny.spec().check)) == [0, 63, 64, 199]
+
+
+def test_an_overlong_event_is_skipped_with_its_own_story_before_any_is_shuffled(ceg, trained, tmp_path):
+    story = tiny.STORIES[2]
+    lines = [{"story": story.context, "origin_sentence": own} for own in ([LONG, "a", "b"], story.events, story.events)]
+    flags = [f"--data={tiny.write_lines(tmp_path / 'stories.jsonl', lines)}", "--events=shuffled", "--skip_overlong"]
+    status, output, _ = ceg("generate", f"--model={trained / 'model'}", *flags)
+    assert status == 0 and output.startswith("Skipped") and output.count("Ending:") == 2

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from ceg_jax.batching.batches import Division, stories_for_a_cpu
 from ceg_jax.data.labels import events_for, names_of
 from ceg_jax.data.records import Relation, Story
+from ceg_jax.data.relations import keep_types, read_relations
 from ceg_jax.data.stories import StorySource
 from ceg_jax.decoding.devices import Devices
 from ceg_jax.decoding.options import DecodeOptions
@@ -165,6 +166,7 @@ class CegFamily(Family):
     @classmethod
     def reusing(cls, settings: Settings, source: StorySource, run: RunFolder) -> dict[str, str]:
         check_labelling_source(settings, source)
+        keep_types(read_relations(settings.options.relations), settings.options.relation_types)  # before any labelling
         if not needs_teacher(settings, source):
             return {}
         no_teacher = {"data.knowledge": "", "teacher.model": "", "teacher.sees_ending": "true"}

@@ -13,7 +13,7 @@ import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 
 from ceg_jax import load_model, score_endings
-from ceg_jax.families.ceg.tokens import BOS
+from ceg_jax.families.ceg.tokens import BOS, EOS
 from tests import tiny
 from tests.evaluation.test_metrics import last_column, sentences
 
@@ -94,7 +94,8 @@ def test_perplexity_is_the_gold_endings_given_the_events_in_use(ceg, world, trai
     batch = model.batch(tiny.STORIES)
     _, logits = jax.jit(functools.partial(model.module.apply, method="logits"))({"params": model.params}, batch)
     targets = batch.ending_labels.targets
-    nats = np.asarray(optax.softmax_cross_entropy_with_integer_labels(logits, targets))[targets > BOS]  # it is forced
+    written = (targets > BOS) & (np.roll(targets, 1) != EOS)  # the loss also has the forced <s>, and a second </s>
+    nats = np.asarray(optax.softmax_cross_entropy_with_integer_labels(logits, targets))[written]
     likelihoods = tiny.read_lines(Path("given/likelihoods.jsonl"))
     assert sum(line["nats"] for line in likelihoods) == pytest.approx(nats.sum(), abs=1e-3)
     assert given == pytest.approx(np.exp(nats.mean()), abs=1e-4)

@@ -170,7 +170,7 @@ def test_the_wrong_files_are_refused(ceg, small_sheet):
 
 def test_ratings_are_tested_by_story_in_pairs(ceg, write_output):
     """Stories vary far more than the systems do, so only a paired test finds the margin of a fifth."""
-    endings = {name: [f"Owl {name}{number} slept." for number in range(60)] for name in ("a", "b")}
+    endings = {name: [f"Owl {name} slept: z{'z' * number}" for number in range(60)] for name in ("a", "b")}
     for name, own in endings.items():
         write_output(name, own)
     ceg("sheet", "a", "b", *FILES)

@@ -78,7 +78,7 @@ def test_an_evaluation_continues_after_sigterm_in_each_of_its_ways(ceg, evaluate
     assert ceg(*command, f"--output={tmp_path / 'unbroken'}")[0] == 0
     assert results(output) == results(tmp_path / "unbroken")
     assert results(output / ALSO) == results(tmp_path / "unbroken" / ALSO)
-    assert set(storage.names(output)) - {".lock"} == {"metrics.json", "predictions.jsonl", ALSO}
+    assert set(storage.names(output)) - {".lock"} == {"metrics.json", "predictions.jsonl", "likelihoods.jsonl", ALSO}
 
 
 def test_only_the_same_evaluation_continues_and_it_finds_its_own_folder(ceg, evaluate, written, tmp_path, monkeypatch):

@@ -57,6 +57,10 @@ class RunFolder:
         return self.teacher, self.labelled, self.joint, self.model, self.test
 
     @property
+    def has_teacher(self) -> bool:
+        return storage.is_whole(self.teacher / "model")
+
+    @property
     def is_labelled(self) -> bool:
         return {"train.txt", "dev.txt", "test.txt"} <= set(storage.names(self.labelled))
 
@@ -121,7 +125,7 @@ class RunFolder:
         storage.write_json(self.record, record)
 
     def _holds_work(self) -> bool:
-        teacher = storage.is_whole(self.teacher / "model") or bool(checkpoint_steps(self.teacher / "checkpoints"))
+        teacher = self.has_teacher or bool(checkpoint_steps(self.teacher / "checkpoints"))
         return teacher or storage.exists(self.labelled) or self.has_joint_work
 
 

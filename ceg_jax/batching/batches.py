@@ -102,13 +102,18 @@ class Packer(ABC):
         return rounds.transpose(0, 2, 1)
 
 
+def total_steps(examples: int, batch_size: int, epochs: int, max_steps: int) -> int:
+    whole = epochs * math.ceil(examples / batch_size)
+    return min(whole, max_steps or whole)
+
+
 class Batches:
     """Every step of a run. Steps count from 1; an epoch is a plain shuffle, and its last step may be short."""
 
     def __init__(self, packer: Packer, *, batch_size: int, epochs: int, seed: int, max_steps: int = 0) -> None:
         self.packer, self._batch_size, self._seed = packer, batch_size, seed
         self.steps_per_epoch = math.ceil(len(packer.examples) / batch_size)
-        self.steps = min(epochs * self.steps_per_epoch, max_steps or epochs * self.steps_per_epoch)
+        self.steps = total_steps(len(packer.examples), batch_size, epochs, max_steps)
         self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)
         epochs = math.ceil(self.steps / self.steps_per_epoch)
         tables = np.concatenate([packer.deal(self._shuffle(epoch)) for epoch in range(epochs)])[: self.steps]

@@ -75,10 +75,12 @@ def run(args: argparse.Namespace) -> None:
     with outputs.lock(args.output) if args.output else nullcontext():
         lines = []
         for place, story in enumerate(all_stories):
-            prediction, drops = (
-                (Prediction(story.context, story.ending, ""), None) if place in skipped else next(results)
-            )
-            shown = f"Skipped: {printable(story.origin)}" if place in skipped else _describe(prediction, drops)
+            if place in skipped:
+                prediction, drops = Prediction(story.context, story.ending, ""), None
+                shown = f"Skipped: {printable(story.origin)}"
+            else:
+                prediction, drops = next(results)
+                shown = _describe(prediction, drops)
             print(shown, end="\n\n", flush=True)
             if args.output:
                 lines.append(prediction_line(prediction, drops=drops, skipped=skipped.get(place)) + "\n")

@@ -7,8 +7,13 @@ from typing import TYPE_CHECKING
 
 from ceg_jax import storage
 from ceg_jax.cli.data_flags import whole_number
-from ceg_jax.errors import UserError
-from ceg_jax.evaluation.significance import DIFFERENCE_TITLES, FEW_STORIES, TEST_COLUMNS
+from ceg_jax.evaluation.significance import (
+    DIFFERENCE_TITLES,
+    FEW_STORIES,
+    FEW_STORIES_WARNING,
+    TEST_COLUMNS,
+    baseline_place,
+)
 from ceg_jax.evaluation.tables import FORMATS, render_table
 
 if TYPE_CHECKING:
@@ -38,10 +43,9 @@ def run(args: argparse.Namespace) -> None:
     from ceg_jax.evaluation.sheets import SCALES, read_key
 
     key = read_key(args.key)
-    if (baseline := args.baseline or key.systems[0]) not in key.systems:
-        raise UserError(f"No system is named {baseline!r}. --baseline is one of: {', '.join(map(repr, key.systems))}.")
+    baseline = baseline_place(key.systems, args.baseline or None)
     raters = read_sheets(args.sheets, key)
-    scales = {name: summarise(raters, key, name, key.systems.index(baseline), args.seed) for name in SCALES}
+    scales = {name: summarise(raters, key, name, baseline, args.seed) for name in SCALES}
     summaries = scales.values()
     rows = [[name, *(_figure(s.means[name].score.value) if s.means else "" for s in summaries)] for name in key.systems]
     rows += [
@@ -54,11 +58,11 @@ def run(args: argparse.Namespace) -> None:
     if args.format == "csv":
         print(_with_test_columns(header, rows, scales) if is_tested else render_table(header, rows, "csv"))
     else:
-        print(render_table(header, rows, args.format), _tests(scales, baseline, args.format), sep="\n\n")
+        print(render_table(header, rows, args.format), _tests(scales, key.systems[baseline], args.format), sep="\n\n")
     if any(scale.alpha is None for scale in summaries):
         logger.warning("Alpha needs two raters of the same endings, and ratings that are not all the same.")
     if is_tested and any(scale.stories < FEW_STORIES for scale in summaries):
-        logger.warning("With fewer than %d stories, the intervals and p-values are not to be trusted.", FEW_STORIES)
+        logger.warning(FEW_STORIES_WARNING)
 
 
 def _tests(scales: "dict[str, Summary]", baseline: str, format: str) -> str:

@@ -25,9 +25,11 @@ from ceg_jax.evaluation.results import Scoring
 from ceg_jax.evaluation.significance import (
     DIFFERENCE_TITLES,
     FEW_STORIES,
+    FEW_STORIES_WARNING,
     RESAMPLES,
     TEST_COLUMNS,
     Tested,
+    baseline_place,
     paired_bootstrap,
 )
 from ceg_jax.evaluation.systems import System
@@ -76,9 +78,7 @@ def compare(
 ) -> Comparison:
     """Scores systems that `read_systems` has read. The baseline is the first, unless one is named."""
     names = [system.name for system in systems]
-    if baseline is not None and baseline not in names:
-        raise UserError(f"No system is named {baseline!r}. --baseline is one of: {', '.join(map(repr, names))}.")
-    place = 0 if baseline is None else names.index(baseline)
+    place = baseline_place(names, baseline)
     _require_targets(systems[0])
     scoring = scoring or Scoring()
     targets = scoring.targets(systems[0].predictions)
@@ -181,7 +181,7 @@ def warnings(comparison: Comparison) -> list[str]:
     if comparison.is_sample:
         found.append("These scores are on the bundled sample's stories, and say nothing about quality on ROCStories.")
     if comparison.stories < FEW_STORIES:
-        found.append(f"With fewer than {FEW_STORIES} stories, the intervals and p-values are not to be trusted.")
+        found.append(FEW_STORIES_WARNING)
     if comparison.published and comparison.references > 1:
         found.append("The published rows had one reference a story, so they are not comparable with the others.")
     if comparison.unlike_published:

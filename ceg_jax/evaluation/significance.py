@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ceg_jax.errors import UserError
+
 RESAMPLES = 10_000
 FEW_STORIES = 30  # too few to resample
+FEW_STORIES_WARNING = f"With fewer than {FEW_STORIES} stories, the intervals and p-values are not to be trusted."
 TEST_COLUMNS = ("low", "high", "difference", "difference_low", "difference_high", "p")
 DIFFERENCE_TITLES = ("Difference", "95% interval", "p")
 _DRAWS_AT_ONCE = 1_000_000  # bounds the memory, whatever the number of stories
@@ -41,6 +44,13 @@ class Tested:
         """Under DIFFERENCE_TITLES."""
         value, low, high = (f"{figure:+.{digits}f}" for figure in self.figures[2:5])
         return [value, f"({low}, {high})", "<0.001" if self.p < 0.001 else f"{self.p:.3f}"]
+
+
+def baseline_place(names: Sequence[str], baseline: str | None) -> int:
+    """The first system's, unless one is named."""
+    if baseline is not None and baseline not in names:
+        raise UserError(f"No system is named {baseline!r}. --baseline is one of: {', '.join(map(repr, names))}.")
+    return 0 if baseline is None else names.index(baseline)
 
 
 def paired_bootstrap(

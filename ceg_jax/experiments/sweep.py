@@ -48,7 +48,7 @@ class Launch:
         run = RunFolder(self.workdir)
         if self.variant:
             return run.is_finished
-        return run.is_labelled if self.stop_after == "labels" else storage.is_whole(run.teacher / "model")
+        return run.is_labelled if self.stop_after == "labels" else run.has_teacher
 
     @property
     def command(self) -> str:

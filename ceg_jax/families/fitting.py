@@ -10,7 +10,7 @@ import flax.linen as nn
 from jax import Array
 from jax.sharding import Mesh
 
-from ceg_jax import sharding, storage
+from ceg_jax import sharding
 from ceg_jax.batching.batches import Batches
 from ceg_jax.data.records import KnowledgeRow, Story
 from ceg_jax.families.base import Family
@@ -118,7 +118,7 @@ def fit(
         params, step, dev = loop.train(job)
 
     def save() -> None:
-        recipe = recipe_of(settings, name, has_teacher=storage.exists(RunFolder(folder.parent).teacher))
+        recipe = recipe_of(settings, name, RunFolder(folder.parent).has_teacher)
         training = {"step": step, "steps": batches.steps, "dev": dev, "settings": recipe}
         save_model(saved_as, spec, params, training | {"extends": earlier_runs(folder)})
 

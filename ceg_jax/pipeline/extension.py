@@ -1,11 +1,11 @@
 """Training a finished run further, in a new folder: `ceg train --extend`."""
 
-import math
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ceg_jax import storage
+from ceg_jax.batching.batches import total_steps
 from ceg_jax.data.fingerprints import fingerprint
 from ceg_jax.errors import UserError
 from ceg_jax.families.base import Plan
@@ -50,10 +50,10 @@ class Extension:
                 f"{earlier.root} no longer has its last checkpoint, which held the optimiser's state. "
                 f"joint.init={earlier.model} starts anew from its weights."
             )
-        whole = settings.joint.epochs * math.ceil(len(plan.stories["train"]) / settings.joint.batch_size)
-        if (steps := min(whole, settings.joint.max_steps or whole)) <= self._steps():
+        joint, done = settings.joint, self._steps()
+        if (steps := total_steps(len(plan.stories["train"]), joint.batch_size, joint.epochs, joint.max_steps)) <= done:
             raise UserError(
-                f"{earlier.root} has trained for {self._steps():,} steps, and these settings end at step {steps:,}. "
+                f"{earlier.root} has trained for {done:,} steps, and these settings end at step {steps:,}. "
                 "Raise joint.epochs, and joint.max_steps if it is set: both count from that run's start."
             )
 

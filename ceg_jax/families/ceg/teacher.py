@@ -34,7 +34,7 @@ def labelling_options(settings: Settings) -> DecodeOptions:
 
 
 def train_teacher(settings: Settings, spec: CegFamily, knowledge: Sequence[KnowledgeRow], run: RunFolder) -> None:
-    if settings.teacher.model or sharding.on_lead(lambda: storage.is_whole(run.teacher / "model")):
+    if settings.teacher.model or sharding.on_lead(lambda: run.has_teacher):
         return
     fit(
         spec,

@@ -34,13 +34,14 @@ def settings(family, world, gpt2, own_family):
     """Returns the flags of a run, with any changes."""
     labelled = {"data.stories": world.root / "labelled", "model.relations": world.root / "relations.jsonl"}
     small = {"model.width": 32, "model.word_width": 16}
-    # GRF's scores saturate, so rounding alone would choose between two concepts of one ending.
-    (edges := gpt2.with_name("graph.txt")).write_text("\n".join(edge for edge in tiny.EDGES if "friend" not in edge))
     config, own = {
         "ceg": ("joint", labelled | {"model.pretrained": world.root / "bart"}),
         "gpt2": ("gpt2", {"model.pretrained": gpt2}),
         "seq2seq": ("seq2seq", small | {"joint.learning_rate": 0.02}),
-        "grf": ("grf", {"model.pretrained": gpt2, "data.graph": edges}),
+        "grf": (
+            "grf",
+            {"model.pretrained": gpt2, "data.graph": world.root / "graph.txt", "joint.learning_rate": 0.005},
+        ),
         "iega": ("iega", small | {"data.graph": world.root / "graph.txt", "joint.learning_rate": 0.1}),
         "tcvae": ("tcvae", small | {"model.layers": 1, "model.heads": 2, "model.latent": 4, "model.kl_steps": 1}),
         "mine:Calm": ("seq2seq", {"model.family": family, "model.width": 32}),

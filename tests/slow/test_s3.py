@@ -74,6 +74,19 @@ def test_a_run_killed_in_every_phase_continues_on_empty_disks_and_ends_bit_for_b
     assert server[1].cat_file("stories/scores/predictions.jsonl") == (copy / "test/predictions.jsonl").read_bytes()
 
 
+def test_a_run_in_the_bucket_extends_as_one_on_disk_does(ceg, world, server, empty_machine, tmp_path):
+    assert ceg(*world.train(tmp_path / "short", SHORT))[0] == 0
+    further = ["train", "--config.joint.max_steps=8"]
+    assert ceg(*further, f"--extend={tmp_path / 'short'}", f"--workdir={tmp_path / 'long'}")[0] == 0
+    finish(start(REMOTE.train("s3://stories/short", SHORT), **empty_machine()))
+    command = [*further, "--extend=s3://stories/short", "--workdir=s3://stories/long"]
+    [output] = finish(start(command, **empty_machine()))
+    assert "from step 6" in output and "labelling" not in output
+    on_disk, in_the_bucket = tmp_path / "long", download(server[1], "stories/long", tmp_path / "copy")
+    for name in ("model/weights.safetensors", "test/predictions.jsonl", "labelled/train.txt"):
+        assert (in_the_bucket / name).read_bytes() == (on_disk / name).read_bytes()
+
+
 def test_two_hosts_stop_and_continue_through_the_bucket(server, empty_machine):
     command = [*REMOTE.train("s3://stories/two", {"teacher.max_steps": 3}), "--stop_after=teacher"]
     lead, _ = on_two_hosts(command, ("SIGTERM", A_STEP, 1), **empty_machine())

@@ -33,15 +33,17 @@ def setup(devices=1, fsdp=1, micro_batch_size=0, remat=False, dtype="float32"):
 
 def train(*mesh, steps=3, **options):
     step, state, inputs = setup(*mesh, **options)
-    compiled, found = step.lower(state, *inputs).compile(), []
+    compiled, found, squares = step.lower(state, *inputs).compile(), [], []
     for _ in range(steps):
         before, (state, outcome) = state, compiled(state, *inputs)
         found.append((float(outcome.loss), float(outcome.gradient_norm)))
+        squares.append(jax.tree.map(np.array, optax.tree.get(state.optimiser, "nu")))
     arrays = [array for array in jax.tree.leaves(state) if array.ndim == 2]
     return {
         "losses": found,
         "params": sharding.to_host(state.params),
         "moments": sharding.to_host([optax.tree.get(state.optimiser, name) for name in ("mu", "nu")]),
+        "squares_by_step": jax.tree.map(lambda *arrays: np.stack(arrays), *squares),
         "share": sum(array.addressable_shards[0].data.size for array in arrays) / sum(array.size for array in arrays),
         "donated": all(array.is_deleted() for array in jax.tree.leaves(before.params)),
         "program": compiled.as_text(),

@@ -44,10 +44,10 @@ def test_losses_and_weights_agree_across_meshes_micro_batches_and_rematerialisat
     np.testing.assert_allclose(on_meshes[mesh]["losses"], plain["losses"], rtol=1e-5)
     for found, expected in zip(*(jax.tree.leaves(run["moments"]) for run in (on_meshes[mesh], plain)), strict=True):
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
-    # Adam divides by the gradient's size, so it magnifies the rounding of a gradient near zero.
-    trees = on_meshes[mesh]["params"], plain["params"], plain["moments"][1]
+    # Adam divides by the gradient's size, so it magnifies the rounding of a gradient near zero, at any step.
+    trees = on_meshes[mesh]["params"], plain["params"], plain["squares_by_step"]
     for found, expected, squares in zip(*map(jax.tree.leaves, trees), strict=True):
-        sound = (squares == 0) | (squares > 1e-9 * squares.max())
+        sound = np.all([(own == 0) | (own > 1e-9 * own.max()) for own in squares], axis=0)
         assert sound.mean() > 0.9
         np.testing.assert_allclose(found[sound], expected[sound], rtol=0, atol=2e-5)
 

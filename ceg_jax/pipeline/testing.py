@@ -26,6 +26,7 @@ from ceg_jax.families.base import Family
 from ceg_jax.families.generation import Generator, check_contexts
 from ceg_jax.interrupts import Stopped, stop_requested
 from ceg_jax.nn.tensors import Params
+from ceg_jax.progress import progress
 from ceg_jax.storage import Place
 
 log = logging.getLogger(__name__)
@@ -44,12 +45,15 @@ def mean_losses(spec: Family, params: Params, stories: Sequence[Story]) -> dict[
         return jax.tree.map(jnp.atleast_1d, spec.loss(params, batch, None))  # one entry for each device
 
     devices, sums = Devices(params, mesh), []
-    for first in range(1, batches.steps + 1, jax.process_count()):
-        if any(sharding.gather(stop_requested())):
-            raise Stopped
-        if (step := first + jax.process_index()) <= batches.steps:
-            found = jax.device_get(devices.call(terms, batches.packer.batch(batches.stories(step), batches.shapes)))
-            sums.append({name: (float(term.sum.sum()), float(term.count.sum())) for name, term in found.items()})
+    with progress("losses", batches.steps, "batches") as advance:
+        for first in range(1, batches.steps + 1, jax.process_count()):
+            if any(sharding.gather(stop_requested())):
+                raise Stopped
+            if (step := first + jax.process_index()) <= batches.steps:
+                batch = batches.packer.batch(batches.stories(step), batches.shapes)
+                found = jax.device_get(devices.call(terms, batch))
+                sums.append({name: (float(term.sum.sum()), float(term.count.sum())) for name, term in found.items()})
+            advance(min(jax.process_count(), batches.steps + 1 - first))
     steps = list(itertools.chain(*sharding.gather(sums)))
     totals = {name: np.sum([step[name] for step in steps], axis=0).tolist() for name in steps[0]}
     means = {f"{name}_loss": total / max(count, 1) for name, (total, count) in totals.items()}

@@ -26,8 +26,8 @@ CAP = "--max_new_tokens=12"
 
 def test_evaluate_writes_what_the_runs_own_test_wrote_and_the_losses(ceg, world, trained, tmp_path):
     data = f"--data={world.root / 'labelled'}"
-    status, table, _ = ceg("evaluate", f"--model={trained / 'model'}", data, f"--output={tmp_path}", CAP)
-    assert status == 0 and "100.0000" in table
+    status, table, messages = ceg("evaluate", f"--model={trained / 'model'}", data, f"--output={tmp_path}", CAP)
+    assert status == 0 and "100.0000" in table and "losses: 1/1 batches" in messages
     assert (tmp_path / "predictions.jsonl").read_text() == (trained / "test" / "predictions.jsonl").read_text()
     model, metrics = load_model(trained / "model"), json.loads((tmp_path / "metrics.json").read_text())
     expected = model.loss(model.params, model.batch(tiny.STORIES))

@@ -37,7 +37,7 @@ gpu-compiler: .venv/gpu-compiler/.installed
 
 .venv/.installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -r requirements.txt -e .
+	$(BIN)/pip install -r requirements.txt -e .
 	touch $@
 
 .venv/.installed-dev: requirements-dev.txt .venv/.installed

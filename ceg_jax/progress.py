@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,8 +12,39 @@ from tqdm import tqdm
 
 log = logging.getLogger(__name__)
 
-SECONDS_BETWEEN_LINES = 30
+SECONDS_BETWEEN_LINES = 15
+LONGEST_SILENCE = 25  # seconds
 BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt}{unit} [{elapsed}{postfix}]"  # tqdm's own estimate would count compilation
+
+
+_bars: list[tqdm] = []  # those on the terminal now
+
+
+@contextmanager
+def never_silent() -> Iterator[None]:
+    """Shows that the program is alive while it compiles, loads or saves, none of which can report its progress."""
+    logger, ended = logging.getLogger(__package__), threading.Event()
+    heard_at = time.monotonic()
+
+    def hear(_: logging.LogRecord) -> bool:
+        nonlocal heard_at
+        heard_at = time.monotonic()
+        return True
+
+    def watch() -> None:
+        while not ended.wait(LONGEST_SILENCE / 25):
+            if bars := _bars[-1:]:
+                bars[0].refresh()  # its clock moves
+            elif time.monotonic() - heard_at >= LONGEST_SILENCE:
+                log.info("Still working.")
+
+    with ExitStack() as stack:
+        for handler in logger.handlers:
+            handler.addFilter(hear)
+            stack.callback(handler.removeFilter, hear)
+        threading.Thread(target=watch, daemon=True).start()
+        stack.callback(ended.set)
+        yield
 
 
 class _Pace:
@@ -57,4 +89,6 @@ def progress(title: str, total: int, unit: str, done: int = 0) -> Iterator[Calla
         if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
             shape = {"bar_format": BAR, "dynamic_ncols": True, "leave": None}
             bar = stack.enter_context(tqdm(desc=title, total=total, initial=done, unit=f" {unit}", **shape))
+            _bars.append(bar)
+            stack.callback(_bars.pop)
         yield advance

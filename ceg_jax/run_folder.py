@@ -12,7 +12,7 @@ from ceg_jax import storage
 from ceg_jax.errors import UserError
 from ceg_jax.storage import Place
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 EXTENDS = "extends.json"
 EXTENDING_KEYS = tuple(f"joint.{key}" for key in ("epochs", "max_steps", "learning_rate", "schedule", "warmup_ratio"))
 RECORDED_PACKAGES = ("ceg-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "numpy")
@@ -41,6 +41,10 @@ class RunFolder:
         return self.root / "labelled"
 
     @property
+    def endings(self) -> Place:
+        return self.root / "endings"
+
+    @property
     def joint(self) -> Place:
         return self.root / "joint"
 
@@ -54,7 +58,7 @@ class RunFolder:
 
     @property
     def parts(self) -> tuple[Place, ...]:
-        return self.teacher, self.labelled, self.joint, self.model, self.test
+        return self.teacher, self.labelled, self.endings, self.joint, self.model, self.test
 
     @property
     def has_teacher(self) -> bool:
@@ -63,6 +67,10 @@ class RunFolder:
     @property
     def is_labelled(self) -> bool:
         return {"train.txt", "dev.txt", "test.txt"} <= set(storage.names(self.labelled))
+
+    @property
+    def has_endings_work(self) -> bool:
+        return _has_work(self.endings)
 
     @property
     def has_joint_work(self) -> bool:
@@ -104,7 +112,13 @@ class RunFolder:
             raise UserError(f"{self.root} holds another run: {'; '.join(harmful.values())}. {advice}")
 
     def read_record(self) -> dict[str, Any]:
-        return storage.read_versioned_json(self.record, FORMAT_VERSION)
+        record = storage.read_versioned_json(self.record, FORMAT_VERSION)
+        record.setdefault("began_in_version", record["format_version"])
+        return record | {"settings": _former_defaults(record) | record["settings"]}
+
+    def former_defaults(self) -> dict[str, Any]:
+        """The settings that an earlier release began this run with, and whose defaults have changed since."""
+        return _former_defaults(self.read_record()) if self._is_begun() else {}
 
     def differences(
         self, settings: dict[str, Any], defaults: dict[str, Any], fingerprints: dict[str, str]
@@ -122,11 +136,23 @@ class RunFolder:
     def write_record(self, settings: dict[str, Any], fingerprints: dict[str, str]) -> None:
         versions = {package: version(package) for package in RECORDED_PACKAGES}
         record = {"format_version": FORMAT_VERSION, "settings": settings, "versions": versions, "data": fingerprints}
-        storage.write_json(self.record, record)
+        began = self.read_record()["began_in_version"] if self._is_begun() else FORMAT_VERSION
+        storage.write_json(self.record, record | {"began_in_version": began})
+
+    def _is_begun(self) -> bool:
+        return storage.exists(self.record) and self._holds_work()
 
     def _holds_work(self) -> bool:
-        teacher = self.has_teacher or bool(checkpoint_steps(self.teacher / "checkpoints"))
-        return teacher or storage.exists(self.labelled) or self.has_joint_work
+        return _has_work(self.teacher) or storage.exists(self.labelled) or self.has_endings_work or self.has_joint_work
+
+
+def _has_work(stage: Place) -> bool:
+    return storage.is_whole(stage / "model") or bool(checkpoint_steps(stage / "checkpoints"))
+
+
+def _former_defaults(record: dict[str, Any]) -> dict[str, Any]:
+    is_ceg = record["settings"].get("model.family", "ceg") == "ceg"  # version 1 names no family
+    return {"model.release_tokens": True} if is_ceg and record["began_in_version"] < 3 else {}
 
 
 def checkpoint_steps(folder: Place) -> list[int]:

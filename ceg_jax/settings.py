@@ -43,6 +43,8 @@ class DataSettings:
     max_train_stories: Count
     max_dev_stories: Count
     max_test_stories: Count
+    max_labelled_stories: Count
+    max_events_per_story: Count
     exclude_eval_stories: bool
 
 
@@ -67,10 +69,16 @@ class TeacherSettings(StageSettings):
 
 
 @dataclass(frozen=True)
+class EndingsSettings(StageSettings):
+    epochs: Count
+
+
+@dataclass(frozen=True)
 class JointSettings(StageSettings):
     init: str
     evals_per_epoch: Count
-    select_by: Literal["bleu_1", "bleu_2", "bleu_3", "bleu_4"]
+    select_by: Literal["bleu_1", "bleu_2", "bleu_3", "bleu_4", "loss"]
+    keep_checkpoint: bool
 
 
 @dataclass(frozen=True)
@@ -99,6 +107,7 @@ class Settings:
     options: Any  # the family's own `model.*` keys
     data: DataSettings
     teacher: TeacherSettings
+    endings: EndingsSettings
     joint: JointSettings
     decode: DecodeOptions
     mesh: MeshSettings
@@ -123,6 +132,9 @@ class Settings:
         }
         return cls(checked["seed"], **filled)
 
+    def changed(self, values: Mapping[str, Any]) -> "Settings":
+        return dataclasses.replace(self.of(self.flat() | dict(values), type(self.options)), unread=self.unread)
+
     def flat(self) -> dict[str, Any]:
         """The order is part of the names of a sweep's folders."""
         groups = {group: getattr(self, group) for group in ("options", *_GROUPS)}
@@ -143,7 +155,7 @@ def decode_options(values: Mapping[str, Any]) -> DecodeOptions:
 def is_harmless(key: str) -> bool:
     """Whether a run may continue with this key changed."""
     return (
-        key in ("model.remat", "decode.batch_size")
+        key in ("model.remat", "decode.batch_size", "joint.keep_checkpoint")
         or key.startswith(("mesh.", "log."))
         or key.endswith((".micro_batch_size", ".checkpoint_every"))
     )

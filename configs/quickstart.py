@@ -1,4 +1,4 @@
-"""BART-base through all three stages on the bundled sample, in minutes on a CPU. Its scores mean nothing."""
+"""BART-base through every stage on the bundled sample, in minutes on a CPU: the recipe of `fast`, made small."""
 
 from ml_collections import ConfigDict
 
@@ -7,12 +7,11 @@ from ceg_jax import load_config
 
 def get_config() -> ConfigDict:
     config = load_config("joint")
-    config.data.max_train_stories = 12
-    config.data.max_test_stories = 4
-    config.teacher.epochs = 2
-    config.joint.epochs = 1
-    config.joint.batch_size = 2
-    config.joint.learning_rate = 1e-4
-    config.joint.evals_per_epoch = 1
-    config.decode.max_new_tokens = 20
+    config.model.inference_init = "teacher"
+    config.data.update(max_train_stories=512, max_labelled_stories=48, max_events_per_story=4, max_test_stories=4)
+    config.teacher.update(max_steps=40, learning_rate=1.5e-4, warmup_ratio=0.1)
+    config.endings.update(epochs=1, batch_size=16, warmup_ratio=0.1)
+    config.joint.update(epochs=1, batch_size=8, learning_rate=3e-5, clip_norm=1.0)
+    config.joint.update(evals_per_epoch=1, select_by="loss", keep_checkpoint=False)
+    config.decode.max_new_tokens = 24
     return config

@@ -59,8 +59,8 @@ EDGES = (
 BART = BartConfig(512, 32, 1, 1, 2, 4, 48, 64, 64)  # encoder and decoder differ, so that mixing them up shows
 
 
-def tokenizer():
-    return BartTokenizer(byte_pairs(BartTokenizer.SPECIAL_TOKENS))
+def tokenizer(release_tokens=False):
+    return BartTokenizer(byte_pairs(BartTokenizer.SPECIAL_TOKENS)).with_release_tokens(release_tokens)
 
 
 def byte_pairs(special):
@@ -71,9 +71,9 @@ def byte_pairs(special):
     return tokenizers.Tokenizer.from_str(backend.to_str())
 
 
-def spec(memory="states", teacher=False, **bart):
+def spec(memory="states", teacher=False, release_tokens=False, **bart):
     config = ModelConfig(dataclasses.replace(BART, **bart), memory, teacher)
-    return CegFamily(config, tokenizer(), RELATIONS if config.writes_events else (), RELATIONS)
+    return CegFamily(config, tokenizer(release_tokens), RELATIONS if config.writes_events else (), RELATIONS)
 
 
 def params(config, scale=0.3):

@@ -34,6 +34,11 @@ def run(args: argparse.Namespace) -> None:
             raise UserError("The release has no teacher. Name a folder as --output, and transformers can load it.")
         if spec.config.method.keep_events:
             raise UserError("The release cannot choose events, so it has no model like this one (model.keep_events).")
+        if not spec.tokenizer.release_tokens:
+            raise UserError(
+                f"{args.model} reads <s> before its context, and the release does not put one there. "
+                "Train with configs/release.py, or with model.release_tokens=true, for a model that it can run."
+            )
         require_torch()
         export_checkpoint(spec, load_params(args.model, spec), args.output)
     else:

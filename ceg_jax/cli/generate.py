@@ -13,7 +13,6 @@ from ceg_jax.data.preview import announce, printable
 from ceg_jax.data.records import Prediction, Story
 from ceg_jax.decoding.options import GIVEN_CHOICES
 from ceg_jax.errors import UserError
-from ceg_jax.evaluation.tables import render_table
 
 if TYPE_CHECKING:
     from ceg_jax.families.base import Family
@@ -37,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ceg_jax.data.endings import prediction_line
     from ceg_jax.data.stories import story_from_text
-    from ceg_jax.evaluation.results import METRICS, PREDICTIONS
+    from ceg_jax.evaluation.results import METRICS, PREDICTIONS, describe_story
     from ceg_jax.run_folder import require_outside_runs
 
     if (args.story is None) == (args.data is None):
@@ -80,7 +79,7 @@ def run(args: argparse.Namespace) -> None:
                 shown = f"Skipped: {printable(story.origin)}"
             else:
                 prediction, drops = next(results)
-                shown = _describe(prediction, drops)
+                shown = describe_story(prediction, drops)
             print(shown, end="\n\n", flush=True)
             if args.output:
                 lines.append(prediction_line(prediction, drops=drops, skipped=skipped.get(place)) + "\n")
@@ -105,20 +104,3 @@ def _skipped(args: argparse.Namespace, spec: "Family", stories: Sequence[Story])
     for cause in causes.values():
         log.warning("Skipped %s", cause.removesuffix(" Shorten it or leave it out."))
     return causes
-
-
-def _describe(prediction: Prediction, drops: Sequence[float] | None) -> str:
-    lines = [f"{number}. {printable(sentence)}" for number, sentence in enumerate(prediction.story, 1)]
-    places = [[str(number), name] for number in range(1, len(prediction.story) + 1) for name in prediction.relations]
-    rows = [[*place, event] for place, event in zip(places, prediction.events, strict=True)]
-    header = ["sentence", "relation", "event"]
-    if scores := prediction.event_scores:
-        header = ["score", "read", *header]
-        rows = [[f"{scores[n]:+.3f}", "yes" * (n in prediction.kept_events), *row] for n, row in enumerate(rows)]
-    if drops:
-        header = ["nats lost without it", *header]
-        rows = [[f"{drops[n]:+.4f}", *rows[n]] for n in sorted(range(len(rows)), key=lambda n: -drops[n])]
-    if rows:
-        lines += ["", render_table(header, rows)]
-    lines += ["", *(f"Sample: {printable(sample)}" for sample in prediction.samples)]
-    return "\n".join([*lines, f"Ending: {printable(prediction.ending)}"])

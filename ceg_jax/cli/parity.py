@@ -1,7 +1,6 @@
 """`ceg parity`: our numbers beside the release's and the twin's. It exits 1 on a miss."""
 
 import argparse
-import functools
 import logging
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -51,17 +50,17 @@ def run(args: argparse.Namespace) -> int:
     start_jax(args)
     sharding.log_devices(sharding.make_mesh())
 
-    @functools.cache
-    def untrained(memory: str) -> tuple[CegFamily, Computed]:
-        pretrained = Pretrained.open(args.pretrained)
-        spec, steps = parity.untrained(pretrained, memory), 0 if saved else args.steps
+    def untrained(memory: str, *, release_tokens: bool = False) -> tuple[CegFamily, Computed]:
+        pretrained = Pretrained.open(args.pretrained, release_tokens=release_tokens)
+        spec, steps = parity.untrained(pretrained, memory), 0 if release_tokens else args.steps
         stories = parity.reference_stories(spec)
         return spec, parity.compute(spec, pretrained.params(spec.config), stories, steps, args.learning_rate)
 
     def against_release() -> Iterator[tuple[str, "Check"]]:
         expected = storage.read_json(parity.REFERENCE / "expected.json")
         for memory in MEMORIES:
-            yield from ((memory, check) for check in parity.against_release(untrained(memory)[1], expected[memory]))
+            _, ours = untrained(memory, release_tokens=True)
+            yield from ((memory, check) for check in parity.against_release(ours, expected[memory]))
 
     def against_twin() -> Iterator[tuple[str, "Check"]]:
         for name in ["saved model"] if saved else MEMORIES:

@@ -9,7 +9,7 @@ from ceg_jax.experiments import gpu_compiler
 from ceg_jax.experiments.gpus import GPUS
 from ceg_jax.storage import locate
 
-STAGES = ("teacher", "labelling", "joint", "decoding")
+STAGES = ("teacher", "labelling", "endings", "joint", "decoding")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,9 +2,11 @@
 
 import argparse
 import logging
+from typing import Any
 
 from ceg_jax.cli.model_flags import add_cluster_flags, start_jax
 from ceg_jax.errors import UserError
+from ceg_jax.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ceg_jax.pipeline.config import load_settings, parse_overrides, split_name
     from ceg_jax.pipeline.extension import Extension
-    from ceg_jax.run_folder import RunFolder
 
     overrides, extension = parse_overrides(args.overrides), None
     if args.config is None:
@@ -37,17 +38,29 @@ def run(args: argparse.Namespace) -> None:
     start_jax(args)
 
     from ceg_jax import sharding
-    from ceg_jax.evaluation.results import describe
     from ceg_jax.interrupts import Stopped
     from ceg_jax.pipeline.experiment import run_experiment
+    from ceg_jax.progress import never_silent
 
     try:
-        metrics = run_experiment(settings, folder, args.stop_after, extension)
+        with never_silent():
+            metrics = run_experiment(settings, folder, args.stop_after, extension)
     except Stopped:
         log.info("Stopped, with the work so far saved in %s. Run the same command again to continue.", folder.root)
         return
     if metrics is None:
         log.info("Stopped after the %s. Run it without --stop_after to continue in %s.", args.stop_after, folder.root)
     elif sharding.is_lead():
-        print(describe(metrics))
+        print(_results(folder, metrics))
         log.info("The model is in %s, and its endings are in %s.", folder.model, folder.test)
+
+
+def _results(folder: RunFolder, metrics: dict[str, Any]) -> str:
+    """The sample's scores say little, so a run on it shows what the model writes."""
+    from ceg_jax.data.endings import read_prediction_lines
+    from ceg_jax.evaluation.results import PREDICTIONS, describe, describe_briefly, describe_story
+
+    if not metrics["settings"].get("sample"):
+        return describe(metrics)
+    first = read_prediction_lines(folder.test / PREDICTIONS)[0]
+    return f"{describe_story(first)}\n\n{describe_briefly(metrics)}"

@@ -66,7 +66,7 @@ def ngrams(tokens: Tokens, n: int) -> Counter[Tokens]:
 
 def score_title(key: str) -> str:
     """`bleu_1` is headed BLEU-1."""
-    return key.upper().replace("_", "-")
+    return key if key == "loss" else key.upper().replace("_", "-")
 
 
 def _statistics(ending: Tokens, targets: Sequence[Tokens]) -> list[int]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ceg_jax.data.endings import read_targets
+from ceg_jax.data.preview import printable
 from ceg_jax.data.records import Likelihood, Prediction, Story
 from ceg_jax.evaluation import further
 from ceg_jax.evaluation.bertscore import BertScorer
@@ -17,7 +18,7 @@ METRICS = "metrics.json"
 PREDICTIONS = "predictions.jsonl"
 
 SAMPLE_NOTICE = (
-    "This is the bundled sample: a few dozen model-written stories. It shows that the code runs; its scores mean "
+    "This is the bundled sample: a few hundred model-written stories. It shows the method at work; its scores mean "
     "nothing. For real ones, get ROCStories (cs.rochester.edu/nlp/rocstories) and GLUCOSE "
     "(github.com/ElementalCognition/glucose), and set data.stories and data.knowledge: see docs/data.md."
 )
@@ -66,3 +67,27 @@ def describe(metrics: dict[str, Any], shown: Sequence[str] = ()) -> str:
     notes = [f"{further.TITLES[key]}: {signed}" for key in shown if (signed := metrics.get(f"{key}_signature"))]
     notice = [SAMPLE_NOTICE] if metrics["settings"].get("sample") else []
     return "\n".join([render_table(["metric", "value"], rows), *notes, *notice])
+
+
+def describe_briefly(metrics: dict[str, Any]) -> str:
+    """For a run on the sample, where more figures would say no more."""
+    titles = {key: further.TITLES.get(key, score_title(key)) for key in ("bleu_1", "bleu_2", "distinct_2", PERPLEXITY)}
+    rows = [[title, f"{metrics[key]:.2f}"] for key, title in titles.items() if metrics.get(key) is not None]
+    return "\n".join([render_table(["metric", "value"], [["stories", str(metrics["stories"])], *rows]), SAMPLE_NOTICE])
+
+
+def describe_story(prediction: Prediction, drops: Sequence[float] | None = None) -> str:
+    lines = [f"{number}. {printable(sentence)}" for number, sentence in enumerate(prediction.story, 1)]
+    places = [[str(number), name] for number in range(1, len(prediction.story) + 1) for name in prediction.relations]
+    rows = [[*place, event] for place, event in zip(places, prediction.events, strict=True)]
+    header = ["sentence", "relation", "event"]
+    if scores := prediction.event_scores:
+        header = ["score", "read", *header]
+        rows = [[f"{scores[n]:+.3f}", "yes" * (n in prediction.kept_events), *row] for n, row in enumerate(rows)]
+    if drops:
+        header = ["nats lost without it", *header]
+        rows = [[f"{drops[n]:+.4f}", *rows[n]] for n in sorted(range(len(rows)), key=lambda n: -drops[n])]
+    if rows:
+        lines += ["", render_table(header, rows)]
+    lines += ["", *(f"Sample: {printable(sample)}" for sample in prediction.samples)]
+    return "\n".join([*lines, f"Ending: {printable(prediction.ending)}"])

@@ -84,7 +84,8 @@ def plan_sweep(
         for point, settings in points:
             family = family_named(settings.model.family)
             *teaching, labelling = _Labels(name, overrides, default, family, root).launches(point, settings, widest)
-            if reusing := family.reusing(settings, source_of(settings.data.stories), RunFolder(labelling.workdir)):
+            labelled_by = load_settings(name, {**point, **labelling.overrides})
+            if reusing := family.reusing(labelled_by, source_of(settings.data.stories), RunFolder(labelling.workdir)):
                 launches = {launch.workdir: launch for launch in teaching} | launches | {labelling.workdir: labelling}
             values = {
                 k: v for k, v in settings.flat().items() if k in point and (settings.model.family, k) not in ignored

@@ -207,6 +207,11 @@ class Plan(Inputs):
 
     joint: Family
 
+    @property
+    def joint_stories(self) -> Sequence[Story]:
+        """The training stories of the joint stage."""
+        return self.stories["train"]
+
     def fingerprints(self) -> dict[str, str]:
         """Of what each of the family's own keys names, so that a run's inputs can be moved but not swapped."""
         return {}
@@ -216,12 +221,16 @@ class Plan(Inputs):
         if stop_after:
             raise UserError(f"{self.settings.model.family} has no teacher and no labels to stop after.")
 
+    def initial_params(self, run: RunFolder, start: Params | None) -> Params:
+        """`start` is the weights that `joint.init` names."""
+        return self.joint.initial_params(self.settings, start)
+
     def examples(self, run: RunFolder) -> AbstractContextManager[Any]:
         """The training examples, until the model is saved."""
-        return nullcontext(self.joint.examples(self.stories["train"]))
+        return nullcontext(self.joint.examples(self.joint_stories))
 
     def estimate(self, stage: str) -> Training | Decoding | str:
         """The work of `joint` or of a stage before it, or else why the run has no such stage."""
         if stage != "joint":
             return f"{self.settings.model.family} has none"
-        return Training(self.joint, self.settings.joint, self.joint.examples(self.stories["train"]))
+        return Training(self.joint, self.settings.joint, self.joint.examples(self.joint_stories))

@@ -22,7 +22,9 @@ LIMITS = (
 
 def recipe_of(settings: Settings, stage: str, has_teacher: bool) -> dict[str, Any]:
     """The keys that shaped this stage's model. Cards get published, so a full path keeps only its last part."""
-    unread = ("joint.",) if stage == "teacher" else () if has_teacher else ("teacher.", "data.knowledge")
+    unread = ("joint.",) * (stage != "joint")
+    unread += ("endings.",) * (stage == "teacher" or not settings.endings.epochs or bool(settings.joint.init))
+    unread += ("teacher.", "data.knowledge") * (stage == "endings" or (stage == "joint" and not has_teacher))
     return {
         key: PurePath(value).name if str(value).startswith(("/", "~", "..")) or "://" in str(value) else value
         for key, value in settings.flat().items()
@@ -37,7 +39,7 @@ def model_card(description: dict[str, Any]) -> str:
     else:
         use = ["It writes a story's ending.", f"```python\nfrom ceg_jax import load_model\n\n{WRITING}\n```"]
     if description["provenance"].get("sample"):
-        use.append("It was trained on the bundled sample, a few dozen model-written stories, and is only for trials.")
+        use.append("It was trained on the bundled sample, a few hundred model-written stories, and is only for trials.")
     title = f"# A ceg-jax model of the family `{description['family']}`"
     return "\n\n".join([HEADER + title, *use, LIMITS, "## Training", *_training(description["training"])]) + "\n"
 

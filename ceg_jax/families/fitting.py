@@ -80,7 +80,7 @@ def fit(
     *,
     folder: Place,
     saved_as: Place,
-    evaluate: Callable[[Params], dict[str, float]] | None = None,
+    evaluate: Callable[[Params], loop.DevResult] | None = None,
 ) -> None:
     """Trains in `folder`, under the keys of its name, and saves the model. `sources` are what the examples were."""
     mesh, name = sharding.make_mesh(settings.mesh.fsdp), folder.name
@@ -111,6 +111,7 @@ def fit(
         evaluate=evaluate,
         evals_per_epoch=settings.joint.evals_per_epoch,
         select_by=settings.joint.select_by,
+        keeps_checkpoint=name == "joint" and settings.joint.keep_checkpoint,
         profile_steps=settings.log.profiled,
     )
     advice = f"Lower {name}.micro_batch_size, set model.remat=true, or raise mesh.fsdp; the run then continues."
@@ -123,4 +124,4 @@ def fit(
         save_model(saved_as, spec, params, training | {"extends": earlier_runs(folder)})
 
     sharding.on_lead(save)
-    sharding.on_lead(lambda: loop.tidy(folder))
+    sharding.on_lead(lambda: loop.tidy(job))

@@ -17,7 +17,7 @@ from ceg_jax.hub import folder_with
 from ceg_jax.nn.tensors import Params, read_weights, write_weights
 from ceg_jax.storage import Place
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DESCRIPTION = "model.json"
 WEIGHTS = "weights.safetensors"
 CARD = "README.md"

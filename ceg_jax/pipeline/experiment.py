@@ -7,6 +7,7 @@ from typing import Any
 from ceg_jax import sharding, storage
 from ceg_jax.evaluation.results import METRICS, SAMPLE_NOTICE, Scoring
 from ceg_jax.families.base import Plan
+from ceg_jax.families.dev_pass import can_score_endings
 from ceg_jax.families.saved import load_params
 from ceg_jax.interrupts import deferring_interrupts
 from ceg_jax.pipeline.config import implied_settings
@@ -25,16 +26,22 @@ def run_experiment(
 ) -> dict[str, Any] | None:
     """Returns the test metrics, or None if it was told to stop sooner. Raises Stopped on SIGTERM or Ctrl-C."""
     sharding.log_devices(sharding.make_mesh(settings.mesh.fsdp))
+    former = sharding.on_lead(run.former_defaults)
+    if kept := [f"{key}={value}" for key, value in former.items() if settings.flat().get(key, value) != value]:
+        log.info("An earlier release began this run, so it keeps %s.", ", ".join(kept))
+        settings = settings.changed(former)
     plan = make_plan(settings)
     check_testable(plan.joint, plan.stories["test"])
+    can_score_endings(plan.joint, settings, plan.stories["dev"])
     if plan.source.is_sample:
         log.info(SAMPLE_NOTICE)
     fingerprints, defaults = input_fingerprints(plan), implied_settings(settings.model.family)
 
     def may_change(key: str) -> bool:
         """Until the model has a checkpoint, only what was prepared for it can be spoilt."""
+        shapes_endings = key.startswith("endings.") and run.has_endings_work
         return is_harmless(key) or not (
-            run.has_joint_work or key == "model.family" or plan.joint.shapes_preparation(key)
+            run.has_joint_work or key == "model.family" or plan.joint.shapes_preparation(key) or shapes_endings
         )
 
     with ExitStack() as stack:

@@ -51,7 +51,7 @@ class Extension:
                 f"joint.init={earlier.model} starts anew from its weights."
             )
         joint, done = settings.joint, self._steps()
-        if (steps := total_steps(len(plan.stories["train"]), joint.batch_size, joint.epochs, joint.max_steps)) <= done:
+        if (steps := total_steps(len(plan.joint_stories), joint.batch_size, joint.epochs, joint.max_steps)) <= done:
             raise UserError(
                 f"{earlier.root} has trained for {done:,} steps, and these settings end at step {steps:,}. "
                 "Raise joint.epochs, and joint.max_steps if it is set: both count from that run's start."

@@ -3,10 +3,9 @@
 import logging
 
 from ceg_jax import sharding, storage
-from ceg_jax.evaluation.metrics import score_endings
 from ceg_jax.families.base import Plan
+from ceg_jax.families.dev_pass import dev_pass
 from ceg_jax.families.fitting import fit
-from ceg_jax.families.generation import Generator
 from ceg_jax.families.saved import load_params, load_spec
 from ceg_jax.nn.tensors import Params
 from ceg_jax.run_folder import RunFolder
@@ -21,22 +20,18 @@ def train_joint(plan: Plan, run: RunFolder) -> None:
     if not dev and settings.joint.evals_per_epoch:
         log.warning("%s has no dev stories, so the last step's model is kept.", plan.source.name)
 
-    def evaluate(params: Params) -> dict[str, float]:
-        predictions = Generator(spec, params, settings.decode, len(dev)).predictions(dev, "dev")
-        return score_endings([prediction.ending for prediction in predictions], [story.ending or "" for story in dev])
-
     def initial_params() -> Params:
         start = storage.locate(settings.joint.init) if settings.joint.init else None
-        return spec.initial_params(settings, load_params(start, load_spec(start)) if start else None)
+        return plan.initial_params(run, load_params(start, load_spec(start)) if start else None)
 
     with plan.examples(run) as examples:
         fit(
             spec,
             settings,
             examples,
-            plan.stories["train"],
+            plan.joint_stories,
             initial_params,
             folder=run.joint,
             saved_as=run.model,
-            evaluate=evaluate if dev else None,
+            evaluate=dev_pass(spec, settings, dev) if dev else None,
         )

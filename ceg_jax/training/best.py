@@ -15,11 +15,12 @@ log = logging.getLogger(__name__)
 class BestWeights:
     def __init__(self, folder: Place, criterion: str) -> None:
         self._folder, self._criterion = folder, criterion
+        self._sign = -1 if criterion == "dev_loss" else 1
 
     def step(self, dev_lines: Sequence[Line], until: float = float("inf")) -> int | None:
         """The last of the best, up to a step."""
         lines = [line for line in dev_lines if line["step"] <= until]
-        return max(reversed(lines), key=lambda line: line[self._criterion])["step"] if lines else None
+        return max(reversed(lines), key=lambda line: self._sign * line[self._criterion])["step"] if lines else None
 
     def save(self, step: int, params: Params) -> None:
         write_weights(self._path(step), params)
@@ -33,9 +34,10 @@ class BestWeights:
         if best is None or storage.exists(self._path(best)):
             return list(dev_lines)
         kept = [line for line in dev_lines if storage.exists(self._path(line["step"]))]
-        if max(line[self._criterion] for line in dev_lines) in (line[self._criterion] for line in kept):
+        [score] = {line[self._criterion] for line in dev_lines if line["step"] == best}
+        if score in (line[self._criterion] for line in kept):
             # Format version 1 kept only the first of a tie.
-            return [line if line in kept else line | {self._criterion: -math.inf} for line in dev_lines]
+            return [line if line in kept else line | {self._criterion: -self._sign * math.inf} for line in dev_lines]
         log.warning("%s is missing, so the best model is chosen among the others.", self._path(best))
         return kept
 

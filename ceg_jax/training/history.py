@@ -39,6 +39,10 @@ class History:
                 self._curves.add_scalar(key, value, line["step"])
         self._mirror.push_if_due()
 
+    def add_texts(self, step: int, texts: list[str]) -> None:
+        for number, text in enumerate(texts, 1):
+            self._curves.add_text(f"dev_story_{number}", text, step)
+
     def sync(self) -> None:
         os.fsync(self._file.fileno())
         self._curves.flush()

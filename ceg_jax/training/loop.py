@@ -30,6 +30,11 @@ log = logging.getLogger(__name__)
 SECONDS_BETWEEN_CHECKPOINTS = 15 * 60  # at most, whatever `checkpoint_every` says
 
 
+class DevResult(NamedTuple):
+    scores: dict[str, float]
+    texts: list[str]  # a few of the model's outputs, for TensorBoard
+
+
 @dataclass(frozen=True)
 class Job:
     folder: Place
@@ -42,9 +47,10 @@ class Job:
     checkpoint_every: int
     origin: Callable[[int], str]  # of an example, for messages
     device_seconds: Callable[[Any], float]  # what a batch would take at the devices' matmul ceiling
-    evaluate: Callable[[Params], dict[str, float]] | None = None
+    evaluate: Callable[[Params], DevResult] | None = None
     evals_per_epoch: int = 0
     select_by: str = "bleu_1"
+    keeps_checkpoint: bool = True  # of the last step, from which the training can be extended
     profile_steps: range = range(0)
 
     def evaluates_at(self, step: int) -> bool:
@@ -78,10 +84,13 @@ def train(job: Job) -> Trained:
         return _Training(job, stack).run()
 
 
-def tidy(folder: Place) -> None:
-    """Once the model is saved, only the last checkpoint is worth its disk."""
-    Checkpoints(folder / "checkpoints").prune(kept=1)
-    storage.remove(folder / "best")
+def tidy(job: Job) -> None:
+    """Once the model is saved, at most the last checkpoint is worth its disk."""
+    if job.keeps_checkpoint:
+        Checkpoints(job.folder / "checkpoints").prune(kept=1)
+    else:
+        storage.remove(job.folder / "checkpoints")
+    storage.remove(job.folder / "best")
 
 
 def _runs_ahead() -> bool:
@@ -105,7 +114,6 @@ class _Training:
         self.job = job
         self.checkpoints = Checkpoints(job.folder / "checkpoints")
         self.best = BestWeights(job.folder / "best", f"dev_{job.select_by}")
-        self.criterion = job.select_by.upper().replace("_", "-")
         restored = self.checkpoints.restore(abstract_state(job.param_shapes, job.recipe, job.mesh))
         self.state: TrainState = restored or initial_state(job.initial_params(), job.recipe, job.mesh)
         self.saved_step = int(self.state.step)
@@ -158,7 +166,7 @@ class _Training:
         self.watch.check_end(_line(job.batches.steps, outcome))
         if best is None:
             return Trained(last, job.batches.steps, None)
-        log.info("The best dev %s was at step %d.", self.criterion, best)
+        log.info("The best dev %s was at step %d.", job.select_by.replace("bleu_", "BLEU-"), best)
         line = next(line for line in self.dev_lines if line["step"] == best)
         scores = {key.removeprefix("dev_"): score for key, score in line.items() if key != "step"}
         return Trained(self.best.load(best), best, scores)
@@ -192,11 +200,13 @@ class _Training:
         )
 
     def _saves_at(self, step: int) -> bool:
-        scheduled = step % (self.job.checkpoint_every or self.job.batches.steps) == 0 or step == self.job.batches.steps
+        last = self.job.batches.steps
+        scheduled = self.job.keeps_checkpoint if step == last else step % (self.job.checkpoint_every or last) == 0
         return scheduled or self.asked_to_stop or self.asked_to_save
 
     def _pauses_at(self, step: int) -> bool:
-        return self._saves_at(step) or self.job.evaluates_at(step) or step + 1 == self.job.profile_steps.stop
+        ends = step in (self.job.batches.steps, self.job.profile_steps.stop - 1)
+        return ends or self._saves_at(step) or self.job.evaluates_at(step)
 
     def _pause(self, step: int) -> None:
         if step + 1 == self.job.profile_steps.stop:
@@ -225,10 +235,12 @@ class _Training:
         done = bool(self.dev_lines) and self.dev_lines[-1]["step"] == step
         if not self.job.evaluate or not self.job.evaluates_at(step) or done:
             return
-        scores = self.job.evaluate(self.state.params)
+        scores, texts = self.job.evaluate(self.state.params)
         line = {"step": step} | {f"dev_{key}": value for key, value in scores.items()}
         self.dev_lines.append(line)
-        log.info("Dev %s at step %d: %.2f", self.criterion, step, scores[self.job.select_by])
+        bleu = self.job.select_by.replace("loss", "bleu_1")
+        loss = f", with a loss of {scores['loss']:.3f}" if "loss" in scores else ""
+        log.info("Dev BLEU-%s at step %d: %.2f%s", bleu[-1], step, scores[bleu], loss)
         params = sharding.to_host(self.state.params) if self.best.step(self.dev_lines) == step else None
 
         def write() -> None:
@@ -236,6 +248,7 @@ class _Training:
             if params is not None:
                 self.best.save(step, params)
             assert self.history
+            self.history.add_texts(step, texts)
             self.history.add(line)
             self.history.sync()
             self.best.prune(self.dev_lines, self.checkpoints.steps())

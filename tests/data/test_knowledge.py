@@ -128,7 +128,7 @@ def test_the_sample_teaches_every_relation_and_leaks_two_test_stories(caplog):
     stories = read_stories("sample")
     kept, left_out = without_stories(read_knowledge("sample", PAPER_RELATIONS), stories.split("test"))
     assert left_out == 2
-    assert {row.story for row in kept} == {(*story.context, story.ending) for story in stories.split("train")}
+    assert {row.story for row in kept} == {(*story.context, story.ending) for story in stories.split("train")[:216]}
     assert len({statement.relation for row in kept for statement in row.statements}) == 10
     assert not caplog.text
 

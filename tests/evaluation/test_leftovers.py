@@ -107,7 +107,7 @@ def test_each_command_counts_its_stories_and_shows_the_first_before_it_needs_a_m
 
 def test_training_shows_its_first_story_after_the_platform(ceg):
     log = ceg("train", "--config=quickstart", "--config.model.pretrained=./missing", status=2).err.splitlines()
-    assert "cpu" in log[0].lower() and log[1].startswith("Read 36 stories from sample")
+    assert "cpu" in log[0].lower() and log[1].startswith("Read 516 stories from sample")
     assert log[2] == "  1. Priya planted basil on her kitchen windowsill."
 
 

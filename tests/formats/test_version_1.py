@@ -60,7 +60,7 @@ def test_the_run_is_extended(ceg, run):
         restored.append(np.array(state.params["embedding"]))
         return state
 
-    better = mock.patch("ceg_jax.pipeline.joint.score_endings", return_value={"bleu_1": 100})
+    better = mock.patch("ceg_jax.families.dev_pass.score_endings", return_value={"bleu_1": 100})
     with mock.patch.object(Checkpoints, "restore", remembering), better:
         status, _, log = ceg("train", "--extend=run", "--workdir=longer", "--config.joint.epochs=5")
     assert status == 0 and "is missing" not in log
@@ -80,10 +80,10 @@ def test_a_key_that_the_run_lacks_counts_as_its_default(ceg, run, change, messag
 
 
 def test_a_run_of_a_newer_format_is_refused(ceg, run):
-    (run / "config.json").write_text('{"format_version": 3}')
+    (run / "config.json").write_text('{"format_version": 4}')
     for command in (TRAIN, ["compare", run]):
         status, _, log = ceg(*command)
-        assert status == 2 and "format version 3" in log
+        assert status == 2 and "format version 4" in log
 
 
 def test_the_counts_beside_labels_are_read(ceg, run):

@@ -98,8 +98,8 @@ def test_a_saved_model_can_be_moved(saved, tmp_path):
 
 
 def test_a_newer_format_is_refused(saved):
-    (saved / "model.json").write_text(json.dumps({"format_version": 3}))
-    with pytest.raises(UserError, match="format version 3, and this release reads up to 2"):
+    (saved / "model.json").write_text(json.dumps({"format_version": 4}))
+    with pytest.raises(UserError, match="format version 4, and this release reads up to 3"):
         load_model(saved)
 
 

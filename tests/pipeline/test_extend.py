@@ -65,7 +65,7 @@ def test_the_refusal_of_more_epochs_gives_a_command_that_works(ceg, world, train
 
 def test_the_earlier_best_model_stays_unless_it_is_matched(ceg, world, tmp_path, monkeypatch):
     scores = iter([5.0, 9.0, 1.0, 2.0, 9.0, 3.0])
-    monkeypatch.setattr("ceg_jax.pipeline.joint.score_endings", lambda *_: {"bleu_1": next(scores)})
+    monkeypatch.setattr("ceg_jax.families.dev_pass.score_endings", lambda *_: {"bleu_1": next(scores)})
     runs = [tmp_path / str(epochs) for epochs in (3, 4, 6)]
     assert ceg(*world.train_joint(runs[0], RECIPE | {"joint.epochs": 3, "joint.evals_per_epoch": 1}))[0] == 0
     for last, run in itertools.pairwise(runs):

@@ -22,7 +22,7 @@ KILLS = {
     "labelling": ("ceg_jax.families.ceg.teacher.release_line", 4),
     "a save": ("orbax.checkpoint.PyTreeCheckpointHandler.finalize", 2),
     "joint training": (A_STEP, 2),
-    "the dev pass": ("ceg_jax.pipeline.joint.score_endings", 3),
+    "the dev pass": ("ceg_jax.families.dev_pass.score_endings", 3),
     "the test": ("ceg_jax.pipeline.testing.prediction_line", 4),
 }
 

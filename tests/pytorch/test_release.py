@@ -68,7 +68,7 @@ def round_trip(ceg, world, tmp_path):
     """Exports a tiny model, lets `change` alter the file's contents, and imports it into tmp_path/back."""
 
     def run(change=lambda stored: None, spec=None, rewrite=lambda data: data):
-        spec, file = spec or tiny.spec(), tmp_path / "model.ckpt"
+        spec, file = spec or tiny.spec(release_tokens=True), tmp_path / "model.ckpt"
         save_model(tmp_path / "model", spec, tiny.params(spec.config))
         assert ceg("export", f"--model={tmp_path / 'model'}", f"--output={file}")[0] == 0
         stored = torch.load(file, weights_only=True)
@@ -84,7 +84,7 @@ def round_trip(ceg, world, tmp_path):
 
 @pytest.mark.parametrize("memory", ["text", "none"])
 def test_a_model_comes_back_with_its_memory_relations_and_weights(round_trip, tmp_path, memory):
-    spec = tiny.spec(memory)
+    spec = tiny.spec(memory, release_tokens=True)
     spec = dataclasses.replace(spec, relations=spec.relations[:2])
     status, output, _ = round_trip(spec=spec)
     assert status == 0
@@ -124,8 +124,8 @@ def test_pickled_code_is_not_run(round_trip, tmp_path):
         ({"change": lambda s: s["hyper_parameters"].update(one_crossattention=False)}, "--one_crossattention"),
         ({"change": lambda s: s["hyper_parameters"].update(inference_type="other")}, "Choose the memory with --memory"),
         ({"change": lambda s: s.pop("state_dict")}, "has no state_dict"),
-        ({"spec": tiny.spec(d_model=16)}, "name that with --pretrained"),
-        ({"spec": tiny.spec(encoder_layers=2)}, "name that with --pretrained"),
+        ({"spec": tiny.spec(release_tokens=True, d_model=16)}, "name that with --pretrained"),
+        ({"spec": tiny.spec(release_tokens=True, encoder_layers=2)}, "name that with --pretrained"),
         ({"rewrite": lambda data: data[: len(data) // 2]}, "is cut short"),
         ({"rewrite": lambda data: b"<html>Quota exceeded</html>"}, "is not a PyTorch checkpoint"),
     ],

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def bart():
-    return Pretrained.open("facebook/bart-base")
+    return Pretrained.open("facebook/bart-base", release_tokens=True)
 
 
 @pytest.fixture(scope="module")

@@ -31,6 +31,8 @@ class CegOptions(Method):
     memory: Memory
     relations: str
     relation_types: str
+    release_tokens: bool
+    inference_init: Literal["pretrained", "teacher"]
 
     def __post_init__(self) -> None:
         if not self.ending_weight and (self.memory == "none" or not self.event_weight):

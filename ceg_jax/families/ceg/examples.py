@@ -51,7 +51,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Examples:
-    contexts: Ragged  # s1 </s> s2 </s> ...
+    contexts: Ragged  # <s> s1 </s> s2 </s> ...
     endings: Ragged  # </s> <s> ending </s>, or empty
     events: Ragged  # </s> <s> prompt event </s>, of all examples
     prompt_lengths: np.ndarray  # [events], the two start tokens included
@@ -93,6 +93,7 @@ def tokenise(texts: Iterable[Text], tokenizer: BartTokenizer, max_positions: int
 def _tokenise_chunk(texts: Sequence[Text], tokenizer: BartTokenizer) -> Examples:
     sentences = tokenizer.encode_flat(sentence for text in texts for sentence in text.context)
     closed = Ragged.zipped(sentences, Ragged.repeated(END, np.ones(len(sentences), bool)))
+    opening = Ragged.repeated((BOS,), np.full(len(texts), not tokenizer.release_tokens))
 
     endings = tokenizer.encode_flat(text.ending or "" for text in texts)
     has_ending = np.array([text.ending is not None for text in texts])
@@ -104,7 +105,7 @@ def _tokenise_chunk(texts: Sequence[Text], tokenizer: BartTokenizer) -> Examples
     starts = Ragged.repeated(START, np.ones_like(has_event))
 
     return Examples(
-        contexts=closed.joined(np.array([len(text.context) for text in texts])),
+        contexts=Ragged.zipped(opening, closed.joined(np.array([len(text.context) for text in texts]))),
         endings=Ragged.zipped(Ragged.repeated(START, has_ending), endings, Ragged.repeated(END, has_ending)),
         events=Ragged.zipped(starts, prompts, events, Ragged.repeated(END, has_event)),
         prompt_lengths=len(START) + prompts.lengths(),

@@ -40,19 +40,19 @@ from ceg_jax.run_folder import RunFolder
 from ceg_jax.settings import Settings
 from ceg_jax.storage import Place
 
-# Where a part starts from, when the model that `joint.init` names lacks it.
-STAND_INS = {
-    "inference_decoder": "generation_decoder",
-    "generation_decoder": "inference_decoder",
-    "generation_output": "embedding",
-}
-SHAPING_LABELS = ("seed", "model.pretrained", "model.relations", "model.dropout", "model.dtype", "model.precision")
+SHAPING_LABELS = (
+    "seed",
+    *(f"model.{name}" for name in ("pretrained", "relations", "release_tokens", "dropout", "dtype", "precision")),
+)
 
 
 @dataclass(frozen=True)
 class CegFamily(Family):
     Options = CegOptions
-    OTHER_KEYS = ("teacher.", "data.knowledge", "data.exclude_eval", "decode.event_beams", "decode.release_positions")
+    OTHER_KEYS = (
+        *("teacher.", "endings.", "decode.event_beams", "decode.release_positions"),
+        *("data.knowledge", "data.exclude_eval", "data.max_labelled_stories", "data.max_events_per_story"),
+    )
     GATHERS_WEIGHTS = True
     CPU_DECODING_BATCH = 4
 
@@ -61,6 +61,7 @@ class CegFamily(Family):
     relations: tuple[Relation, ...] = ()  # none with memory `none`
     label_relations: tuple[Relation, ...] = ()  # the order of events that name none; `relations` is a subset
     provenance: dict[str, Any] = field(default_factory=dict)
+    events_per_story: int = 0  # that it labels or trains on; 0 is all. It is no part of a saved model.
 
     @property
     def reads_ending(self) -> bool:
@@ -81,6 +82,7 @@ class CegFamily(Family):
         return {
             "teacher": self.config.teacher,
             "memory": self.config.memory,
+            "release_tokens": self.tokenizer.release_tokens,
             "method": dataclasses.asdict(self.config.method),
             "bart": dataclasses.asdict(self.config.bart),
             "relations": [relation.name for relation in self.relations],
@@ -91,9 +93,10 @@ class CegFamily(Family):
     def restore(cls, stored: dict[str, Any], folder: Place) -> Self:
         label_relations = tuple(Relation(**relation) for relation in stored["label_relations"])
         method = Method(**stored.get("method", {}))  # version 1 has only the paper's
+        release_tokens = stored["format_version"] < 3 or stored["release_tokens"]
         return cls(
             config=ModelConfig(BartConfig(**stored["bart"]), stored["memory"], stored["teacher"], method),
-            tokenizer=BartTokenizer.load(folder, as_trained=True),
+            tokenizer=BartTokenizer.load(folder, as_trained=True).with_release_tokens(release_tokens),
             relations=tuple(relation for relation in label_relations if relation.name in stored["relations"]),
             label_relations=label_relations,
             provenance=stored["provenance"],
@@ -113,9 +116,12 @@ class CegFamily(Family):
         return param_shapes(self.config)
 
     def initial_params(self, settings: Settings, start: Params | None) -> Params:
-        start = start or Pretrained.open(settings.options.pretrained).params(replace(self.config, method=Method()))
-        start = {"event_scorer": np.zeros(self.config.bart.d_model, np.float32)} | start
-        return {part: start[part if part in start else STAND_INS[part]] for part in self.param_shapes()}
+        # A teacher's decoder would write endings that read like events, so it never stands in for the other one.
+        if not start or (self.config.writes_endings and "generation_decoder" not in start):
+            pretrained = Pretrained.open(settings.options.pretrained)
+            start = pretrained.params(replace(self.config, method=Method())) | (start or {})
+        parts = {"event_scorer": np.zeros(self.config.bart.d_model, np.float32)} | start
+        return {part: parts.get(part, parts.get("generation_decoder")) for part in self.param_shapes()}
 
     def examples(self, stories: Sequence[Story]) -> Examples:
         return texts.examples_of(texts.for_training(stories, self), self)
@@ -170,6 +176,8 @@ class CegFamily(Family):
         if not needs_teacher(settings, source):
             return {}
         no_teacher = {"data.knowledge": "", "teacher.model": "", "teacher.sees_ending": "true"}
+        if settings.options.inference_init == "teacher":
+            no_teacher["teacher.model"] = settings.teacher.model or str(run.teacher / "model")
         return no_teacher | {"data.stories": str(run.labelled)}
 
     @classmethod

@@ -56,8 +56,12 @@ class EventPacker(Packer):
 
     def rows(self, table: np.ndarray, row_length: int) -> tuple[int, int]:
         """The rows that a step's events need, and their texts."""
-        whole, texts = self.place(Members.of_stories(table), row_length)
-        return whole.rows, texts.rows if texts else 0
+        return self.rows_of(*self.place(Members.of_stories(table), row_length))
+
+    def rows_of(self, whole: Placement, texts: Placement | None) -> tuple[int, int]:
+        """A step whose stories drew no events still has a row for them, so that its loss has the same terms."""
+        least = int(len(self.examples.events) > 0)
+        return max(whole.rows, least), max(texts.rows, least) if texts else 0
 
     def place(self, stories: Members, row_length: int) -> tuple[Placement, Placement | None]:
         events = stories.expand(self._firsts, self.examples.event_counts)
@@ -73,6 +77,7 @@ class _Part:
     def __init__(self, packer: EventPacker, table: np.ndarray, demand: Demand) -> None:
         """`table` is [packs, stories a pack]; `demand` is the whole step's."""
         self._examples, self._packs, self._demand = packer.examples, len(table), demand
+        self._rows_of = packer.rows_of
         self._members = Members.of_stories(table)
         self._placed = functools.cache(functools.partial(packer.place, self._members))
 
@@ -85,10 +90,10 @@ class _Part:
         return next(fitting, None) or self._needs(row_length_for(longest))
 
     def _needs(self, row_length: int) -> Shape:
-        demand, (whole, texts) = self._demand, self._placed(row_length)
+        demand, (rows, text_rows) = self._demand, self._rows_of(*self._placed(row_length))
         sizes = (demand.event_labels, demand.context_tokens, demand.ending_tokens)
         labels, context, ending = (int(round_up(size, 16)) for size in sizes)
-        return Shape(whole.rows, labels, context, ending, texts.rows if texts else 0, row_length)
+        return Shape(rows, labels, context, ending, text_rows, row_length)
 
     def fill(self, shape: Shape) -> Batch:
         examples, members, packs = self._examples, self._members, self._packs

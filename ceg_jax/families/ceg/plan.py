@@ -1,9 +1,10 @@
-"""A run of CEG: what it reads, checked before any weights load, and the two stages before joint training."""
+"""A run of CEG: what it reads, checked before any weights load, and the stages before joint training."""
 
 import dataclasses
+import itertools
 import logging
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from ceg_jax import sharding, storage
 from ceg_jax.batching.typical import EVENT_LENGTH, typical_lengths
 from ceg_jax.data.fingerprints import fingerprint
 from ceg_jax.data.labels import names_of, refuse_doubtful_order
-from ceg_jax.data.records import KnowledgeRow, Relation
+from ceg_jax.data.records import KnowledgeRow, Relation, Story
 from ceg_jax.data.relations import keep_types, read_relations
 from ceg_jax.data.stories import read_stories
 from ceg_jax.errors import UserError
@@ -25,9 +26,18 @@ from ceg_jax.families.ceg.examples import Examples, Text
 from ceg_jax.families.ceg.family import CegFamily, load_ceg
 from ceg_jax.families.ceg.pretrained import Pretrained
 from ceg_jax.families.ceg.sources import check_labelling_source, lacks_knowledge, needs_teacher, teachers_knowledge
-from ceg_jax.families.ceg.teacher import knowledge_examples, label_stories, labelling_options, train_teacher
-from ceg_jax.families.saved import weights_fingerprint
+from ceg_jax.families.ceg.teacher import (
+    knowledge_examples,
+    label_stories,
+    labelling_options,
+    stories_to_label,
+    teacher_folder,
+    train_teacher,
+)
+from ceg_jax.families.fitting import fit
+from ceg_jax.families.saved import load_params, weights_fingerprint
 from ceg_jax.nn.bart.config import BartConfig
+from ceg_jax.nn.tensors import Params
 from ceg_jax.run_folder import RunFolder, checkpoint_steps
 from ceg_jax.settings import Settings
 
@@ -39,6 +49,18 @@ class CegPlan(Plan):
     joint: CegFamily
     teacher: CegFamily | None  # None where nothing needs labelling
     knowledge: list[KnowledgeRow]  # empty where no teacher needs training
+
+    @property
+    def joint_stories(self) -> Sequence[Story]:
+        return self.stories["train"][: self.settings.data.max_labelled_stories or None]
+
+    @property
+    def plain_bart(self) -> CegFamily | None:
+        """The model of the endings stage, if the run has one."""
+        if not self.settings.endings.epochs or self.settings.joint.init:
+            return None
+        config = ModelConfig(self.joint.config.bart, "none", compute=self.joint.compute)
+        return dataclasses.replace(self.joint, config=config, relations=())
 
     def fingerprints(self) -> dict[str, str]:
         rows = ((row.story, row.sentence, [(s.relation, s.event) for s in row.statements]) for row in self.knowledge)
@@ -52,14 +74,42 @@ class CegPlan(Plan):
         }
 
     def prepare(self, run: RunFolder, stop_after: str | None) -> None:
-        if not self.teacher:
+        if self.teacher:
+            train_teacher(self.settings, self.teacher, self.knowledge, run)
+            if stop_after != "teacher":
+                label_stories(self, self.teacher, run)
+        else:
             if self.joint.relations and not sharding.on_lead(lambda: run.has_joint_work):  # a begun run keeps its order
                 refuse_doubtful_order(self.all_stories, names_of(self.joint.label_relations))
             log.info("No teacher and no labelling: %s.", self._why_no_teacher)
+        if (spec := self.plain_bart) and not stop_after:
+            self._learn_endings(spec, run)
+
+    def _learn_endings(self, spec: CegFamily, run: RunFolder) -> None:
+        if sharding.on_lead(lambda: run.has_joint_work or storage.is_whole(run.endings / "model")):
             return
-        train_teacher(self.settings, self.teacher, self.knowledge, run)
-        if stop_after != "teacher":
-            label_stories(self, self.teacher, run)
+        stories = self.stories["train"]
+        fit(
+            spec,
+            self.settings,
+            spec.examples(stories),
+            stories,
+            lambda: spec.initial_params(self.settings, None),
+            folder=run.endings,
+            saved_as=run.endings / "model",
+        )
+
+    def initial_params(self, run: RunFolder, start: Params | None) -> Params:
+        """The teacher gives only the parts that `joint.init` or the endings stage has not."""
+        if spec := self.plain_bart:
+            start = load_params(run.endings / "model", spec)
+        if self.settings.options.inference_init == "teacher" and self.joint.relations:
+            if self.teacher or self.settings.teacher.model:
+                folder = teacher_folder(self.settings, run)
+                start = load_params(folder, load_ceg(folder)) | (start or {})
+            else:
+                log.info("The inference decoder does not start from a teacher, since teacher.model names none.")
+        return self.joint.initial_params(self.settings, start)
 
     @contextmanager
     def examples(self, run: RunFolder) -> Iterator[Examples]:
@@ -78,7 +128,7 @@ class CegPlan(Plan):
         def tokenise() -> None:
             stories = read_stories(str(run.labelled)).split("train") if self.teacher else self.stories["train"]
             with storage.replacing(cache) as draft:
-                self.joint.examples(stories).save(draft)
+                self.in_training.examples(stories[: len(self.joint_stories)]).save(draft)
 
         if not sharding.on_lead(is_cached):
             sharding.on_lead(tokenise)
@@ -89,12 +139,16 @@ class CegPlan(Plan):
 
     def estimate(self, stage: str) -> Training | Decoding | str:
         if stage == "joint":
-            examples = self._with_typical_events() if self.teacher else self.joint.examples(self.stories["train"])
+            examples = self._with_typical_events() if self.teacher else self.in_training.examples(self.joint_stories)
             return Training(self.joint, self.settings.joint, examples, examples.events.values.nbytes)
+        if stage == "endings":
+            if not (spec := self.plain_bart):
+                return "joint.init takes its place" if self.settings.endings.epochs else "endings.epochs is 0"
+            return Training(spec, self.settings.endings, spec.examples(self.stories["train"]))
         if not self.teacher:
             return self._why_no_teacher
         if stage == "labelling":
-            return Decoding(self.teacher, labelling_options(self.settings), list(self.stories.values()))
+            return Decoding(self.teacher, labelling_options(self.settings), list(stories_to_label(self).values()))
         if self.settings.teacher.model:
             return "teacher.model is trained already"
         if not self.knowledge:
@@ -102,11 +156,16 @@ class CegPlan(Plan):
         return Training(self.teacher, self.settings.teacher, knowledge_examples(self.knowledge, self.teacher))
 
     def _with_typical_events(self) -> Examples:
-        spec = self.joint
-        examples = texts.examples_of((Text.of_story(story, spec.relations) for story in self.stories["train"]), spec)
+        spec = self.in_training
+        examples = texts.examples_of((texts.with_drawn_events(story, spec) for story in self.joint_stories), spec)
         room = spec.config.bart.max_position_embeddings - examples.prompt_lengths
         most = np.minimum(room, self.settings.decode.max_new_tokens + 1)
         return with_events(examples, typical_lengths(EVENT_LENGTH, len(room), most))
+
+    @property
+    def in_training(self) -> CegFamily:
+        """The joint model as it trains. Dev and test read all of a story's events."""
+        return dataclasses.replace(self.joint, events_per_story=self.settings.data.max_events_per_story)
 
     @property
     def _why_no_teacher(self) -> str:
@@ -125,17 +184,27 @@ def plan_ceg(family: type[CegFamily], inputs: Inputs, estimate: bool) -> CegPlan
     trains_teacher = needs_teacher(settings, source) and not (settings.teacher.model or untaught)
     knowledge = teachers_knowledge(settings, source, relations) if trains_teacher else []
     joint = _joint_spec(family, settings, relations, kept, inputs.provenance)
+    settings = settings.changed({"model.release_tokens": joint.tokenizer.release_tokens})
     teacher = _teacher_spec(settings, relations, source.is_sample) if needs_teacher(settings, source) else None
+    if teacher:
+        teacher = dataclasses.replace(teacher, events_per_story=settings.data.max_events_per_story)
+    plan = CegPlan(settings, source, inputs.stories, joint, teacher, knowledge)
 
+    if settings.options.inference_init == "teacher" and joint.relations and (teacher or settings.teacher.model):
+        lender = teacher or _saved_teacher(settings.teacher.model)
+        _require_same_bart(lender, joint, "model.inference_init=teacher starts the inference decoder from the teacher")
     if source.labelled and joint.relations:
-        for story in everything:
+        for story in plan.joint_stories:
+            texts.labels_of(story, plan.in_training)
+        for story in (*inputs.stories["dev"], *inputs.stories["test"]):
             if story.events is not None:
                 texts.labels_of(story, joint)
     joint.check(everything)
     if teacher:
-        texts.check_fit((texts.for_labelling(story, teacher) for story in everything), teacher)
+        to_label = itertools.chain(*stories_to_label(plan).values())
+        texts.check_fit((texts.for_labelling(story, teacher) for story in to_label), teacher)
         texts.check_fit((Text.of_knowledge(row, relations) for row in knowledge), teacher)
-    return CegPlan(settings, source, inputs.stories, joint, teacher, knowledge)
+    return plan
 
 
 def _joint_spec(
@@ -145,27 +214,27 @@ def _joint_spec(
     kept: tuple[Relation, ...],
     provenance: dict,
 ) -> CegFamily:
-    if settings.joint.init:
-        start = load_ceg(storage.locate(settings.joint.init))
+    options, init = settings.options, settings.joint.init
+    if init:
+        start = load_ceg(storage.locate(init))
         bart, tokenizer = start.config.bart, start.tokenizer
+        if options.release_tokens and not tokenizer.release_tokens:
+            raise UserError(f"{init} reads <s> before its context, so it cannot go on with model.release_tokens.")
+        if start.config.teacher:
+            why = f"{init} is a teacher, so the generation decoder starts from model.pretrained"
+            _require_same_bart(start, _new_teacher(settings, relations, {}), why)
     else:
-        pretrained = Pretrained.open(settings.options.pretrained)
+        pretrained = Pretrained.open(options.pretrained, release_tokens=options.release_tokens)
         bart, tokenizer = pretrained.bart, pretrained.tokenizer
-    options, compute = settings.options, settings.model.compute
+    compute = settings.model.compute
     config = ModelConfig(_with_dropout(bart, settings), options.memory, method=options.method, compute=compute)
     return family(config, tokenizer, kept if config.writes_events else (), relations, provenance)
 
 
 def _teacher_spec(settings: Settings, relations: tuple[Relation, ...], sample: bool) -> CegFamily:
     if not settings.teacher.model:
-        pretrained = Pretrained.open(settings.options.pretrained)
-        config = ModelConfig(_with_dropout(pretrained.bart, settings), teacher=True, compute=settings.model.compute)
-        provenance = {"sample": sample, "sees_ending": settings.teacher.sees_ending}
-        return CegFamily(config, pretrained.tokenizer, relations, relations, provenance)
-
-    spec = load_ceg(storage.locate(settings.teacher.model))
-    if not spec.config.teacher:
-        raise UserError(f"{settings.teacher.model} is a joint model. teacher.model takes a run's teacher/model.")
+        return _new_teacher(settings, relations, {"sample": sample, "sees_ending": settings.teacher.sees_ending})
+    spec = _saved_teacher(settings.teacher.model)
     if spec.relations != relations:
         raise UserError(f"{settings.teacher.model} was trained on other relations than model.relations names.")
     if spec.reads_ending != settings.teacher.sees_ending:
@@ -173,6 +242,28 @@ def _teacher_spec(settings: Settings, relations: tuple[Relation, ...], sample: b
             f"{settings.teacher.model} was trained with teacher.sees_ending={not settings.teacher.sees_ending}."
         )
     return spec.with_compute(settings.model.compute)
+
+
+def _new_teacher(settings: Settings, relations: tuple[Relation, ...], provenance: dict) -> CegFamily:
+    pretrained = Pretrained.open(settings.options.pretrained, release_tokens=settings.options.release_tokens)
+    config = ModelConfig(_with_dropout(pretrained.bart, settings), teacher=True, compute=settings.model.compute)
+    return CegFamily(config, pretrained.tokenizer, relations, relations, provenance)
+
+
+def _saved_teacher(name: str) -> CegFamily:
+    spec = load_ceg(storage.locate(name))
+    if not spec.config.teacher:
+        raise UserError(f"{name} is a joint model. teacher.model takes a run's teacher/model.")
+    return spec
+
+
+def _require_same_bart(one: CegFamily, other: CegFamily, why: str) -> None:
+    def identity(spec: CegFamily) -> tuple[BartConfig, int]:
+        bart = dataclasses.replace(spec.config.bart, dropout=0, attention_dropout=0, activation_dropout=0)
+        return bart, spec.tokenizer.checksum
+
+    if identity(one) != identity(other):
+        raise UserError(f"{why}, which is a BART of other sizes or another vocabulary. Set model.pretrained to match.")
 
 
 def _with_dropout(bart: BartConfig, settings: Settings) -> BartConfig:

@@ -33,8 +33,9 @@ class Pretrained:
     tokenizer: BartTokenizer
 
     @classmethod
-    def open(cls, name: str) -> "Pretrained":
-        return cls(name, _read_config(name), BartTokenizer.load(tokenizer_folder(name)))
+    def open(cls, name: str, *, release_tokens: bool = False) -> "Pretrained":
+        bart, tokenizer = _read_config(name), BartTokenizer.load(tokenizer_folder(name))
+        return cls(name, bart, tokenizer.with_release_tokens(release_tokens))
 
     def params(self, config: ModelConfig) -> Params:
         """BART's weights, copied into every stack of the model."""

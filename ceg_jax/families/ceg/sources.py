@@ -24,8 +24,9 @@ def check_labelling_source(settings: Settings, source: StorySource) -> None:
         for key, value in (("data.knowledge", settings.data.knowledge), ("teacher.model", settings.teacher.model))
         if value
     ]
-    if source.labelled and named:
-        raise UserError(f"{source.name} comes with events, so no teacher labels it. Unset {named[0]}.")
+    unused = [key for key in named if key != "teacher.model" or settings.options.inference_init != "teacher"]
+    if source.labelled and unused:
+        raise UserError(f"{source.name} comes with events, so no teacher labels it. Unset {unused[0]}.")
     if source.labelled and not settings.teacher.sees_ending:
         raise UserError(
             f"{source.name} comes with events, so a blind teacher (teacher.sees_ending=false) would change nothing. "

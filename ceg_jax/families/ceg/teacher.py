@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ceg_jax import sharding, storage
 from ceg_jax.data.formats import SPLITS
@@ -13,7 +13,7 @@ from ceg_jax.data.stories import SAMPLE_MARK
 from ceg_jax.data.story_files import release_line
 from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.decoding.resumable import is_done, write_lines
-from ceg_jax.families.base import Inputs
+from ceg_jax.families.base import Plan
 from ceg_jax.families.ceg import texts
 from ceg_jax.families.ceg.decoding.stories import EventGenerator
 from ceg_jax.families.ceg.examples import Examples, Text
@@ -47,26 +47,44 @@ def train_teacher(settings: Settings, spec: CegFamily, knowledge: Sequence[Knowl
     )
 
 
-def label_stories(plan: Inputs, spec: CegFamily, run: RunFolder) -> None:
+def teacher_folder(settings: Settings, run: RunFolder) -> Place:
+    return storage.locate(settings.teacher.model) if settings.teacher.model else run.teacher / "model"
+
+
+def stories_to_label(plan: Plan) -> dict[str, Sequence[Story]]:
+    """A run that saves on labels has none for dev and test, which only `--events=given` and parity would read."""
+    if plan.settings.data.max_labelled_stories or plan.settings.data.max_events_per_story:
+        return {"train": plan.joint_stories, "dev": (), "test": ()}
+    return plan.stories
+
+
+def label_stories(plan: Plan, spec: CegFamily, run: RunFolder) -> None:
+    """Writes all of the run's stories. In those for training, an event that is not labelled is null."""
     files = {split: run.labelled / f"{split}.txt" for split in SPLITS}
     waiting = sharding.on_lead(lambda: [split for split in SPLITS if not is_done(files[split], plan.stories[split])])
     if not waiting:
         return
     sharding.on_lead(lambda: _describe_labels(plan, run.labelled))
-    teacher = plan.settings.teacher.model
-    params = load_params(storage.locate(teacher) if teacher else run.teacher / "model", spec)
-    generator = EventGenerator(spec, params, labelling_options(plan.settings), max(map(len, plan.stories.values())))
+    params, wanted = load_params(teacher_folder(plan.settings, run), spec), stories_to_label(plan)
+    generator = EventGenerator(spec, params, labelling_options(plan.settings), max(map(len, wanted.values())))
 
-    def lines(split: str, stories: Sequence[Story]) -> Iterator[list[str]]:
-        events = generator.events(stories, lambda story: texts.for_labelling(story, spec), f"labelling {split}")
-        for story, labels in zip(stories, events, strict=True):
-            yield [release_line(dataclasses.replace(story, events=tuple(labels), relations=names_of(spec.relations)))]
+    def line(story: Story, events: Iterable[str | None]) -> list[str]:
+        return [release_line(dataclasses.replace(story, events=tuple(events), relations=names_of(spec.relations)))]
+
+    def lines(split: str, rest: Sequence[Story]) -> Iterator[list[str]]:
+        asked = wanted[split][len(plan.stories[split]) - len(rest) :]
+        answers = generator.events(asked, lambda story: texts.for_labelling(story, spec), f"labelling {split}")
+        for story, events in zip(asked, map(iter, answers if asked else ()), strict=True):
+            yield line(story, [next(events) if is_drawn else None for is_drawn in texts.drawn(story, spec)])
+        for story in rest[len(asked) :]:
+            nulls = [None] * (len(story.context) * len(spec.relations))
+            yield line(story, nulls) if split == "train" else [release_line(story)]
 
     for split in waiting:
         write_lines([files[split]], plan.stories[split], generator.batch_size, functools.partial(lines, split))
 
 
-def _describe_labels(plan: Inputs, folder: Place) -> None:
+def _describe_labels(plan: Plan, folder: Place) -> None:
     write_counts(folder, {f"{split}.txt": len(stories) for split, stories in plan.stories.items()})
     if plan.source.is_sample:
         with storage.replacing_file(folder / SAMPLE_MARK) as file:

@@ -1,5 +1,6 @@
 """BART's tokenizer."""
 
+import copy
 import re
 from collections.abc import Sequence
 from typing import Self
@@ -17,6 +18,13 @@ class BartTokenizer(ByteTokenizer):
     START, PAD, END = "<s>", "<pad>", "</s>"
     SPECIAL_TOKENS = (START, PAD, END, "<unk>", "<mask>")
 
+    release_tokens = False  # whether a context lacks its <s>, and decoded text is cleaned up, as in the release
+
+    def with_release_tokens(self, release_tokens: bool) -> Self:
+        changed = copy.copy(self)
+        changed.release_tokens = release_tokens
+        return changed
+
     @classmethod
     def load(cls, folder: Place, *, as_trained: bool = False) -> Self:
         tokenizer = super().load(folder, as_trained=as_trained)
@@ -25,5 +33,7 @@ class BartTokenizer(ByteTokenizer):
         return tokenizer
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        if not self.release_tokens:
+            return super().decode(sequences)
         texts = self._backend.decode_batch(sequences, skip_special_tokens=True)
         return [_LOOSE_SPACE.sub("", text.replace(" ' ", "'")).strip() for text in texts]

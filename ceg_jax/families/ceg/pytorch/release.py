@@ -57,7 +57,7 @@ def import_checkpoint(path: Place, pretrained: Pretrained, memory: str | None) -
         )
     spec = CegFamily(
         config,
-        pretrained.tokenizer,
+        pretrained.tokenizer.with_release_tokens(True),
         relations if config.writes_events else (),
         label_relations,
         {"imported": path.name},

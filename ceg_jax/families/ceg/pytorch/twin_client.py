@@ -45,6 +45,7 @@ def ask_twin(
         "memory": spec.config.memory,
         "teacher": spec.config.teacher,
         "reads_ending": spec.reads_ending,
+        "release_tokens": spec.tokenizer.release_tokens,
         "prompts": [relation.prompt for relation in spec.relations],
         "stories": [
             {

@@ -43,7 +43,8 @@ def _batch(request: dict[str, Any], tokenizer: PreTrainedTokenizerFast) -> TwinB
     contexts, endings, prompts, texts = [], [], [], []
     for story in request["stories"]:
         read = [*story["context"], story["ending"]] if request["reads_ending"] else story["context"]
-        contexts.append([token for sentence in read for token in (*tokens(sentence), EOS)])
+        opening = [] if request["release_tokens"] else [BOS]
+        contexts.append(opening + [token for sentence in read for token in (*tokens(sentence), EOS)])
         endings.append([EOS, BOS, *tokens(story["ending"]), EOS])
         texts += [[*tokens(" " + event), EOS] for event in story["events"]]
         for sentence in story["context"]:

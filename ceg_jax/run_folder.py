@@ -114,11 +114,14 @@ class RunFolder:
     def read_record(self) -> dict[str, Any]:
         record = storage.read_versioned_json(self.record, FORMAT_VERSION)
         record.setdefault("began_in_version", record["format_version"])
-        return record | {"settings": _former_defaults(record) | record["settings"]}
+        family = record["settings"].get("model.family", "ceg")  # version 1 names none
+        return record | {"settings": former_defaults(family, record["began_in_version"]) | record["settings"]}
 
-    def former_defaults(self) -> dict[str, Any]:
-        """The settings that an earlier release began this run with, and whose defaults have changed since."""
-        return _former_defaults(self.read_record()) if self._is_begun() else {}
+    @property
+    def began_in_version(self) -> int:
+        """The format version of the release that began its work, which decides how its settings are read."""
+        is_begun = storage.exists(self.record) and self._holds_work()
+        return self.read_record()["began_in_version"] if is_begun else FORMAT_VERSION
 
     def differences(
         self, settings: dict[str, Any], defaults: dict[str, Any], fingerprints: dict[str, str]
@@ -133,14 +136,10 @@ class RunFolder:
                 found[key] = f"{key} was {before!r} and is now {settings[key]!r}"
         return found
 
-    def write_record(self, settings: dict[str, Any], fingerprints: dict[str, str]) -> None:
+    def write_record(self, settings: dict[str, Any], fingerprints: dict[str, str], began_in_version: int) -> None:
         versions = {package: version(package) for package in RECORDED_PACKAGES}
         record = {"format_version": FORMAT_VERSION, "settings": settings, "versions": versions, "data": fingerprints}
-        began = self.read_record()["began_in_version"] if self._is_begun() else FORMAT_VERSION
-        storage.write_json(self.record, record | {"began_in_version": began})
-
-    def _is_begun(self) -> bool:
-        return storage.exists(self.record) and self._holds_work()
+        storage.write_json(self.record, record | {"began_in_version": began_in_version})
 
     def _holds_work(self) -> bool:
         return _has_work(self.teacher) or storage.exists(self.labelled) or self.has_endings_work or self.has_joint_work
@@ -150,9 +149,9 @@ def _has_work(stage: Place) -> bool:
     return storage.is_whole(stage / "model") or bool(checkpoint_steps(stage / "checkpoints"))
 
 
-def _former_defaults(record: dict[str, Any]) -> dict[str, Any]:
-    is_ceg = record["settings"].get("model.family", "ceg") == "ceg"  # version 1 names no family
-    return {"model.release_tokens": True} if is_ceg and record["began_in_version"] < 3 else {}
+def former_defaults(family: str, version: int) -> dict[str, Any]:
+    """The settings that every run of a format version had, where the defaults have changed since."""
+    return {"model.release_tokens": True} if family == "ceg" and version < 3 else {}
 
 
 def checkpoint_steps(folder: Place) -> list[int]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import pydantic
+from ml_collections import FieldReference
 from pydantic import Field
 
 from ceg_jax.decoding.options import DecodeOptions
@@ -18,6 +19,18 @@ from ceg_jax.nn.compute import Compute, DType, Precision
 
 Count = Annotated[int, Field(ge=0)]
 Size = Annotated[int, Field(ge=1)]
+
+
+class CegDefault(FieldReference):
+    """In a config, the default of one of CEG's own keys. Another family takes the value only once it is assigned."""
+
+    def __init__(self, default: Any) -> None:
+        super().__init__(default)
+        self.is_assigned = False
+
+    def set(self, value: Any, type_safe: bool = True) -> None:
+        super().set(value, type_safe)
+        self.is_assigned = True
 
 
 @dataclass(frozen=True)
@@ -113,6 +126,7 @@ class Settings:
     mesh: MeshSettings
     log: LogSettings
     unread: tuple[str, ...] = ()  # keys that were changed, but are another family's
+    began_in_version_2: bool = False  # or in 1: such a run continues on the stories that it began with
 
     @classmethod
     def of(cls, values: Mapping[str, Any], options: type) -> "Settings":
@@ -133,7 +147,8 @@ class Settings:
         return cls(checked["seed"], **filled)
 
     def changed(self, values: Mapping[str, Any]) -> "Settings":
-        return dataclasses.replace(self.of(self.flat() | dict(values), type(self.options)), unread=self.unread)
+        changed = self.of(self.flat() | dict(values), type(self.options))
+        return dataclasses.replace(self, seed=changed.seed, **{g: getattr(changed, g) for g in ("options", *_GROUPS)})
 
     def flat(self) -> dict[str, Any]:
         """The order is part of the names of a sweep's folders."""

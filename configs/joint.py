@@ -5,6 +5,7 @@ import dataclasses
 from ml_collections import ConfigDict, config_dict
 
 from ceg_jax.decoding.options import DecodeOptions
+from ceg_jax.settings import CegDefault
 
 
 def get_config() -> ConfigDict:
@@ -13,12 +14,12 @@ def get_config() -> ConfigDict:
             "seed": 44,
             "model": {
                 "family": "ceg",
-                "pretrained": "facebook/bart-base",
-                "memory": "states",
-                "relations": "",
-                "relation_types": "",
-                "release_tokens": False,
-                "inference_init": "pretrained",
+                "pretrained": CegDefault("facebook/bart-base"),
+                "memory": CegDefault("states"),
+                "relations": CegDefault(""),
+                "relation_types": CegDefault(""),
+                "release_tokens": CegDefault(False),
+                "inference_init": CegDefault("pretrained"),
                 "dropout": config_dict.placeholder(float),
                 "dtype": "float32",
                 "precision": "default",

@@ -3,6 +3,7 @@
 import io
 import logging
 import re
+import threading
 from types import SimpleNamespace
 
 import jax
@@ -30,3 +31,13 @@ def test_time_left_counts_no_compilation(terminal, monkeypatch):
             advance(1)
     estimates = dict(re.findall(r"(\d+)/10 steps[^\r\n]*?([\d:]+) left", shown.getvalue()))
     assert estimates == {"2": "08:00", "3": "07:00", "4": "06:00"}
+
+
+def test_a_long_silence_is_broken(monkeypatch):
+    spoke, handler, logger = threading.Event(), logging.Handler(), logging.getLogger("ceg_jax")
+    handler.emit = lambda record: record.getMessage() == "Still working." and spoke.set()
+    monkeypatch.setattr(logger, "handlers", [handler])
+    monkeypatch.setattr(progress.log, "isEnabledFor", lambda _: True)
+    monkeypatch.setattr(progress, "LONGEST_SILENCE", 0.05)
+    with progress.never_silent():
+        assert spoke.wait(60)

@@ -88,19 +88,20 @@ def _score_model(args: argparse.Namespace, given: Place | None) -> dict[Place, d
 
     from ceg_jax import sharding
     from ceg_jax.data.fingerprints import fingerprint, story_fingerprint
-    from ceg_jax.families.saved import load_params, weights_fingerprint
+    from ceg_jax.families.saved import load_params, load_seen, weights_fingerprint
     from ceg_jax.interrupts import Stopped, deferring_interrupts
     from ceg_jax.pipeline import outputs
     from ceg_jax.pipeline.testing import check_testable, score_model
 
     selection, model = select_stories(args), storage.locate(args.model)
+    # A model of format version 1 or 2 records only its first story, so its stories cannot be counted.
     if spec.provenance.get("first_story", "") in map(story_fingerprint, selection.source.split(selection.split)):
         log.warning(
             "The model was trained on these stories of %s, so these scores flatter it. Try --split=test.", args.data
         )
     check_testable(spec, selection.stories)
     stories = spec.with_events(selection.stories, args.events, options, from_file=True)
-    scoring = scoring_of(args, selection.available, beside_jax=True)
+    scoring = dataclasses.replace(scoring_of(args, selection.available, beside_jax=True), seen=load_seen(model))
     scoring.targets([Prediction(story.context, story.ending, "") for story in stories])  # a wrong file shows now
     params = load_params(model, spec)
     settings = {"model": args.model} | _data_settings(args, selection)

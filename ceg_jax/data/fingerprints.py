@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ceg_jax.data.records import Story
+from ceg_jax.data.splits import story_keys
 
 
 def fingerprint(values: Iterable[Any]) -> str:
@@ -13,6 +14,11 @@ def fingerprint(values: Iterable[Any]) -> str:
     for value in values:
         digest.update(json.dumps(value).encode())
     return digest.hexdigest()[:16]
+
+
+def story_digests(story: Story) -> frozenset[str]:
+    """Two stories share one if their contexts or whole texts have the same letters and digits."""
+    return frozenset(fingerprint([key])[:12] for key in story_keys(story))
 
 
 def story_fingerprint(story: Story) -> str:

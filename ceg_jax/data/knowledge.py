@@ -11,7 +11,7 @@ from ceg_jax.data.json_lines import read_records
 from ceg_jax.data.lines import tidy
 from ceg_jax.data.records import KnowledgeRow, Relation, Statement, Story
 from ceg_jax.data.relations import PAPER_RELATIONS
-from ceg_jax.data.sentences import text_key
+from ceg_jax.data.splits import HeldOut
 from ceg_jax.data.stories import SAMPLE_FOLDER
 from ceg_jax.data.tables import read_table, require_columns
 from ceg_jax.errors import UserError
@@ -45,23 +45,10 @@ def read_knowledge(source: str, relations: Sequence[Relation]) -> list[Knowledge
     return rows
 
 
-def without_stories(rows: Iterable[KnowledgeRow], stories: Iterable[Story]) -> tuple[list[KnowledgeRow], int]:
-    """Leaves out the rows about any of `stories`. Returns the rest, and how many distinct stories were left out.
-
-    A story matches by its whole text or by its context, so a reworded ending does not hide it.
-    """
-    contexts: dict[str, str] = {}
-    for story in stories:
-        context = text_key(story.context)
-        contexts[context] = contexts[context + text_key([story.ending or ""])] = context
-    kept, left_out = [], set()
-    for row in rows:
-        match = contexts.get(text_key(row.story)) or contexts.get(text_key(row.story[:-1]))
-        if match:
-            left_out.add(match)
-        else:
-            kept.append(row)
-    return kept, len(left_out)
+def without_stories(rows: Sequence[KnowledgeRow], stories: Iterable[Story]) -> tuple[list[KnowledgeRow], int]:
+    """Leaves out the rows about any of `stories`. Returns the rest, and how many distinct stories were left out."""
+    matches = list(map(HeldOut(stories).match, (row.as_story for row in rows)))
+    return [row for row, match in zip(rows, matches, strict=True) if not match], len(set(filter(None, matches)))
 
 
 def _rows(source: str, names: Sequence[str], oddities: glucose.Oddities) -> Iterator[KnowledgeRow]:

@@ -14,6 +14,11 @@ def write_counts(folder: Place, stories_by_file: Mapping[str, int]) -> None:
     storage.write_json(folder / NAME, {"format_version": FORMAT_VERSION, **stories_by_file})
 
 
+def was_labelled_by_a_run(source: Place) -> bool:
+    """Of a folder of labels, or of one file in it."""
+    return any(storage.exists(folder / NAME) for folder in (source, source.parent))
+
+
 def require_all(file: Place, found: int) -> None:
     if not storage.exists(counts := file.with_name(NAME)):
         return

@@ -104,16 +104,16 @@ def refuse_habits(stories: Sequence[Story]) -> None:
             raise UserError(_describe(sign, found, stories))
 
 
-def review(stories: Sequence[Story], *, with_endings: bool) -> None:
+def review(stories: Sequence[Story], *, with_endings: bool, is_a_runs: bool = False) -> None:
     """Refuses what cannot be a story, and warns of what probably is none."""
     for story, text in _matches(SPREADSHEET_ERROR, stories, list(map(_lines, stories))):
         message = (
             f"{story.origin}: {text!r} is a spreadsheet's error, not a sentence. It took the text for a formula. "
             "Restore the text, and format the column as text."
         )
-        if story.events is None:
+        if story.events is None or not is_a_runs:
             raise UserError(message)
-        logger.warning(message)  # labelled stories may be a run's own, which must be able to continue
+        logger.warning(message)  # what a run has stored must open
         break
     for sign, found in _found(stories):
         if not sign.in_real_stories or (len(found) > 1 and _most(len(found), stories)):
@@ -121,20 +121,31 @@ def review(stories: Sequence[Story], *, with_endings: bool) -> None:
     _review_lengths(stories, with_endings)
 
 
-def without_repeated_endings(stories: Sequence[Story]) -> list[Story]:
-    """Many files hold the whole story beside its ending. Takes the ending out of each such context."""
+def without_repeated_endings(stories: Sequence[Story], *, is_a_runs: bool, mends_labelled: bool) -> list[Story]:
+    """Many files hold the whole story beside its ending. Takes the ending, and its events, out of each such context.
+
+    A rare story among others of its length may really say a thing twice, so it stays. Labelled, it stays only where
+    a run has stored it.
+    """
     contexts = {place: found for place, story in enumerate(stories) if (found := _before_ending(story)) is not None}
     is_layout, usual = _most(len(contexts), stories), commonest_length(stories)
     mended, kept, shortened = list(stories), [], []
     for place, context in contexts.items():
         story = stories[place]
-        # One story among others of its length may really say a thing twice. Events fix a context's length.
-        if context and story.events is None and (is_layout or len(story.context) > usual == len(context)):
-            mended[place] = replace(story, context=context)
+        may_mend = context and (story.events is None or mends_labelled)
+        if may_mend and (is_layout or len(story.context) > usual == len(context)):
+            events = story.events and story.events[: len(story.events) * len(context) // len(story.context)]
+            mended[place] = replace(story, context=context, events=events)
             if not is_layout:
                 shortened.append(story)
         else:
             kept.append(story)
+    is_rare = len(kept) <= max(1, len(stories) // 1000)
+    if kept and not is_a_runs and (not is_rare or any(story.events is not None for story in kept)):
+        raise UserError(
+            f"{kept[0].origin}: the context ends with the gold ending{_share(kept, stories)}, so a model would be "
+            "given its answer. Take the ending out of the context, with any events of its own."
+        )
     if shortened:
         logger.warning(
             f"{shortened[0].origin}: the context ended with the gold ending, which is taken out of it"

@@ -59,6 +59,10 @@ class KnowledgeRow:
     statements: tuple[Statement, ...]
     origin: str = field(default="the knowledge", compare=False)
 
+    @property
+    def as_story(self) -> Story:
+        return Story(self.story[:-1], self.story[-1]) if len(self.story) > 1 else Story(self.story)
+
 
 @dataclass(frozen=True, slots=True)
 class Prediction:

@@ -1,6 +1,6 @@
 """Finding the stories that a path or a hub name stands for, and their splits."""
 
-import hashlib
+import dataclasses
 import itertools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,13 +10,13 @@ from pathlib import Path
 from ceg_jax import storage
 from ceg_jax.data.formats import SPLITS, STORY_COLUMNS, Format, file_format, identify, official_files, pair_files
 from ceg_jax.data.hub import Part, hub_parts, parquet_parts
-from ceg_jax.data.label_counts import require_all
+from ceg_jax.data.label_counts import require_all, was_labelled_by_a_run
 from ceg_jax.data.misreads import review, without_repeated_endings
 from ceg_jax.data.records import Story
 from ceg_jax.data.running_text import whole_story
-from ceg_jax.data.sentences import text_key
+from ceg_jax.data.splits import SPLIT_FIELD, Splits, completed, named_split
 from ceg_jax.data.story_fields import checked_story
-from ceg_jax.data.story_files import file_stories, grf_stories, release_line
+from ceg_jax.data.story_files import file_stories, grf_stories, release_line, split_fields
 from ceg_jax.data.story_tables import table_stories
 from ceg_jax.data.tables import column_key, column_positions, describe_columns
 from ceg_jax.errors import UserError
@@ -42,13 +42,11 @@ _SPRING_STORIES = 45_496
 _WINTER_STORIES = 52_665
 _WINTER_TEST = slice(44_503, 48_584)
 
-_Splits = Mapping[str, Sequence[Story]]
-
 
 class StorySource:
     """The stories of one source, in its own splits or in splits drawn from their text."""
 
-    def __init__(self, name: str, stories: _Splits | Sequence[Story], *, is_sample: bool = False) -> None:
+    def __init__(self, name: str, stories: Splits | Sequence[Story], *, is_sample: bool = False) -> None:
         self.name = name
         self.is_sample = is_sample
         self._own_splits = stories if isinstance(stories, Mapping) else None
@@ -68,30 +66,32 @@ class StorySource:
         return tuple((self._own_splits or self._drawn_splits)[name])
 
     @cached_property
-    def _drawn_splits(self) -> _Splits:
-        splits: dict[str, list[Story]] = {name: [] for name in SPLITS}
-        for story in self._all:
-            splits[_drawn_split(story)].append(story)
-        return splits
+    def _drawn_splits(self) -> Splits:
+        return completed({"train": self._all})
 
 
-def read_stories(source: str, *, with_endings: bool = True, predicted: bool = False) -> StorySource:
+def read_stories(
+    source: str, *, with_endings: bool = True, predicted: bool = False, as_in_version_2: bool = False
+) -> StorySource:
     """Reads a file, a folder, a hub data set or "sample".
 
     Without endings, all the sentences of running text are context, and other formats may leave the ending out.
     With `predicted`, the events of a predictions.jsonl count as its stories' own.
+    With `as_in_version_2`, the stories and splits are those that a run of format version 1 or 2 began with.
     """
     path, format = identify(str(SAMPLE_FOLDER) if source == "sample" else source)
-    read = _read(source, path, format, with_endings, predicted)
-    stories = without_repeated_endings(list(itertools.chain(*read.values())) if isinstance(read, Mapping) else read)
-    review(stories, with_endings=with_endings)
+    read = _read(source, path, format, with_endings, predicted, as_in_version_2)
+    stories = list(itertools.chain(*read.values())) if isinstance(read, Mapping) else read
+    is_a_runs = as_in_version_2 or was_labelled_by_a_run(path)
+    stories = without_repeated_endings(stories, is_a_runs=is_a_runs, mends_labelled=not as_in_version_2)
+    review(stories, with_endings=with_endings, is_a_runs=is_a_runs)
     is_bundled = isinstance(path, Path) and path.resolve().is_relative_to(SAMPLE_FOLDER.resolve())
     is_sample = is_bundled or storage.exists(path / SAMPLE_MARK)
     if not isinstance(read, Mapping):
         return StorySource(source, stories, is_sample=is_sample)
     remaining = iter(stories)
     splits = {name: list(itertools.islice(remaining, len(split))) for name, split in read.items()}
-    return StorySource(source, splits, is_sample=is_sample)
+    return StorySource(source, splits if len(splits) == len(SPLITS) else completed(splits), is_sample=is_sample)
 
 
 def story_from_text(text: str) -> Story:
@@ -103,12 +103,15 @@ def story_from_text(text: str) -> Story:
     return checked_story(whole_story(text, "the typed story").context, None, "the typed story", with_endings=False)
 
 
-def _read(source: str, path: Place, format: Format, with_endings: bool, predicted: bool) -> _Splits | Sequence[Story]:
+def _read(
+    source: str, path: Place, format: Format, with_endings: bool, predicted: bool, pooled: bool
+) -> Splits | Sequence[Story]:
+    """A source that is `pooled` keeps its splits only if they are three files or folders."""
     match format:
         case Format.HUB:
-            return _part_stories(hub_parts(source), with_endings)
+            return _part_stories(hub_parts(source), with_endings, pooled)
         case Format.PARQUET:
-            return _part_stories(parquet_parts(path), with_endings)
+            return _part_stories(parquet_parts(path), with_endings, pooled)
         case Format.RELEASE_FOLDER:
             files = {split: path / f"{split}.txt" for split in SPLITS}
             return {
@@ -131,7 +134,8 @@ def _read(source: str, path: Place, format: Format, with_endings: bool, predicte
                 "the two official ROCStories CSVs (spring2016 and winter2017); or Parquet files. To read a single "
                 "file, name the file."
             )
-    return _counted_stories(path, format, with_endings, predicted)
+    stories = _counted_stories(path, format, with_endings, predicted)
+    return stories if pooled else _by_split(stories, split_fields(path, format))
 
 
 def _counted_stories(file: Place, format: Format, with_endings: bool, predicted: bool) -> list[Story]:
@@ -140,7 +144,7 @@ def _counted_stories(file: Place, format: Format, with_endings: bool, predicted:
     return stories
 
 
-def _paper_splits(spring_file: Place, winter_file: Place, with_endings: bool) -> _Splits:
+def _paper_splits(spring_file: Place, winter_file: Place, with_endings: bool) -> Splits:
     spring, winter = (file_stories(file, Format.TABLE, with_endings) for file in (spring_file, winter_file))
     if len(winter) != _WINTER_STORIES:
         raise UserError(
@@ -156,7 +160,7 @@ def _paper_splits(spring_file: Place, winter_file: Place, with_endings: bool) ->
     }
 
 
-def _part_stories(parts: Sequence[Part], with_endings: bool) -> _Splits | Sequence[Story]:
+def _part_stories(parts: Sequence[Part], with_endings: bool, pooled: bool) -> Splits | Sequence[Story]:
     def stories_of(chosen: Iterable[Part]) -> list[Story]:
         return [story for part in chosen for story in table_stories(part.rows(), with_endings, editable=False)]
 
@@ -166,18 +170,27 @@ def _part_stories(parts: Sequence[Part], with_endings: bool) -> _Splits | Sequen
                 f"{part.name} needs the columns sentence1 to sentence5, or a column named text. "
                 f"It has: {describe_columns(part.columns)}."
             )
-    if not {part.split for part in parts}.issuperset(SPLITS):
+    names = {part.split for part in parts}
+    if pooled and not names.issuperset(SPLITS):
         return stories_of(parts)
+    if len(names) == 1:
+        parts = [dataclasses.replace(part, records=list(part.records)) for part in parts]  # they are read twice
+        rows = (row for part in parts if SPLIT_FIELD in column_positions(part.columns) for row in part.rows())
+        return _by_split(stories_of(parts), {row.origin: row[SPLIT_FIELD] for row in rows})
     for part in parts:
         if part.split is None:
             logger.warning(f"{part.name} is left out: it is not a train, dev or test split.")
-    return {split: stories_of(part for part in parts if part.split == split) for split in SPLITS}
+    return {split: stories_of(part for part in parts if part.split == split) for split in SPLITS if split in names}
 
 
-def _drawn_split(story: Story) -> str:
-    """Draws 90% train, 5% dev and 5% test, the same in any format, order or spelling, so that repeats stay together."""
-    digest = hashlib.sha256(text_key([*story.context, story.ending or ""]).encode()).digest()
-    return {0: "test", 1: "dev"}.get(int.from_bytes(digest[:8]) % 20, "train")
+def _by_split(stories: Sequence[Story], fields: Mapping[str, str]) -> Splits | Sequence[Story]:
+    """`fields` has what each row says of its split, by its origin. Rows of a single split are like a file of it."""
+    if len(set(fields.values())) < 2:
+        return stories
+    splits: dict[str, list[Story]] = {}
+    for story in stories:
+        splits.setdefault(named_split(fields.get(story.origin, ""), story.origin), []).append(story)
+    return splits if len(splits) > 1 else stories
 
 
 def _all_or_none_labelled(stories: Sequence[Story]) -> bool:

@@ -1,5 +1,6 @@
 """The stories in a file of a known format, or in a pair of files: contexts in one, endings in the other."""
 
+import difflib
 import functools
 import itertools
 import json
@@ -8,12 +9,13 @@ import re
 from collections.abc import Iterator
 
 from ceg_jax.data.formats import STORY_COLUMNS, Format, endings_file
-from ceg_jax.data.json_lines import read_records
-from ceg_jax.data.labels import relations_of_run
+from ceg_jax.data.json_lines import Record, read_records
+from ceg_jax.data.labels import PAPER_NAMES, relations_of_run
 from ceg_jax.data.lines import filled_lines, read_lines
 from ceg_jax.data.misreads import refuse_habits
 from ceg_jax.data.records import Story
 from ceg_jax.data.running_text import plain_stories, whole_story
+from ceg_jax.data.splits import SPLIT_FIELD
 from ceg_jax.data.story_fields import checked_story
 from ceg_jax.data.story_tables import table_stories
 from ceg_jax.data.tables import DELIMITERS, header_names, read_cells, read_table, without_trailing_blanks
@@ -36,6 +38,17 @@ def file_stories(path: Place, format: Format, with_endings: bool, *, predicted: 
             refuse_habits(stories)
             return stories
     return plain_stories(path, with_endings)
+
+
+def split_fields(path: Place, format: Format) -> dict[str, str]:
+    """What each row says of its split, by its origin. Empty if the first row says nothing."""
+    if format not in (Format.JSON_LINES, Format.TABLE):
+        return {}
+    if format is Format.TABLE:
+        rows = itertools.takewhile(lambda row: SPLIT_FIELD in row, read_table(path, [_story_column(path)]))
+        return {row.origin: row[SPLIT_FIELD] for row in rows}
+    records = itertools.takewhile(lambda record: SPLIT_FIELD in record, read_records(path))
+    return {record.origin: str(record.fields[SPLIT_FIELD]) for record in records}
 
 
 def grf_stories(folder: Place, with_endings: bool) -> Iterator[Story]:
@@ -70,6 +83,7 @@ def _release_stories(path: Place, with_endings: bool, predicted: bool) -> Iterat
     unread = False
     for record in read_records(path):
         context = record.texts("story")
+        _refuse_misspelt_keys(record)
         ending = record.text("target") if with_endings or "target" in record else None
         key = "events" if predicted and record.fields.get("events") else "origin_sentence"
         if key not in record:
@@ -81,6 +95,23 @@ def _release_stories(path: Place, with_endings: bool, predicted: bool) -> Iterat
         relations = shared(record.texts("relations")) if "relations" in record else of_run(path.parent)
         # Events stay exactly as they were written, even when empty.
         yield checked_story(context, ending, record.origin, with_endings, record.texts_or_nulls(key), relations)
+
+
+def _refuse_misspelt_keys(record: Record) -> None:
+    """A key that may be left out would otherwise count as left out."""
+    for key, value in record.fields.items():
+        meant = _optional_key_like(key)
+        if not meant and isinstance(value, list) and value and all(name in PAPER_NAMES for name in value):
+            meant = "relations"
+        if meant and meant not in record.fields and (meant == SPLIT_FIELD or isinstance(value, list)):
+            raise UserError(f'{record.origin}: the key {key[:40]!r} is not read. Name it "{meant}", or remove it.')
+
+
+@functools.lru_cache(maxsize=256)
+def _optional_key_like(key: str) -> str | None:
+    if key.strip().lower() == SPLIT_FIELD:
+        return SPLIT_FIELD
+    return next(iter(difflib.get_close_matches(key[:40].lower(), ("relations", "origin_sentence"), 1, 0.75)), None)
 
 
 def _story_column(path: Place) -> str:

@@ -1,10 +1,11 @@
 """What an evaluation leaves behind: metrics.json, predictions.jsonl and the table on the screen."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 from ceg_jax.data.endings import read_targets
+from ceg_jax.data.fingerprints import story_digests
 from ceg_jax.data.preview import printable
 from ceg_jax.data.records import Likelihood, Prediction, Story
 from ceg_jax.evaluation import further
@@ -16,6 +17,7 @@ from ceg_jax.storage import Place
 
 METRICS = "metrics.json"
 PREDICTIONS = "predictions.jsonl"
+SEEN = "seen_in_training"
 
 SAMPLE_NOTICE = (
     "This is the bundled sample: a few hundred model-written stories. It shows the method at work; its scores mean "
@@ -26,12 +28,13 @@ SAMPLE_NOTICE = (
 
 @dataclass(frozen=True)
 class Scoring:
-    """What a user adds to the usual scores."""
+    """What is added to the usual scores."""
 
     shown: Sequence[str] = ()  # further metrics
     references: Sequence[Place] = ()
     available: int | None = None  # stories before --limit, which a file of references may cover
     bert: BertScorer | None = None
+    seen: Set[str] | None = None  # the digests of the stories that the model was trained on, if they are known
     _read: dict[tuple[Story, ...], list[list[str]]] = field(default_factory=dict)  # so that each file warns once
 
     def targets(self, lines: Sequence[Prediction]) -> list[list[str]]:
@@ -49,6 +52,9 @@ class Scoring:
         lowercased = score_endings(map(str.lower, endings), ([text.lower() for text in own] for own in targets))
         scores: dict[str, Any] = {"stories": len(lines)} | score_endings(endings, targets)
         scores |= {LOWERCASE + key: lowercased[key] for key in SCORE_KEYS}
+        if self.seen is not None:
+            digests = (story_digests(Story(line.story, line.target)) for line in lines)
+            scores[SEEN] = sum(not own.isdisjoint(self.seen) for own in digests)
         for key in (*OF_TEXT, BERTSCORE) if self.bert else OF_TEXT:
             measured = self.measure(key, lines, targets)
             scores |= {key: measured.value} | ({f"{key}_signature": measured.signature} if measured.signature else {})
@@ -56,7 +62,7 @@ class Scoring:
 
 
 def describe(metrics: dict[str, Any], shown: Sequence[str] = ()) -> str:
-    rows = [["stories", str(metrics["stories"])], *([score_title(key), f"{metrics[key]:.4f}"] for key in SCORE_KEYS)]
+    rows = [*_counts(metrics), *([score_title(key), f"{metrics[key]:.4f}"] for key in SCORE_KEYS)]
     for key in SCORE_KEYS:
         if LOWERCASE + key in metrics:  # a run of an earlier release has none
             rows.append([f"{score_title(key)}, lowercased", f"{metrics[LOWERCASE + key]:.4f}"])
@@ -73,7 +79,12 @@ def describe_briefly(metrics: dict[str, Any]) -> str:
     """For a run on the sample, where more figures would say no more."""
     titles = {key: further.TITLES.get(key, score_title(key)) for key in ("bleu_1", "bleu_2", "distinct_2", PERPLEXITY)}
     rows = [[title, f"{metrics[key]:.2f}"] for key, title in titles.items() if metrics.get(key) is not None]
-    return "\n".join([render_table(["metric", "value"], [["stories", str(metrics["stories"])], *rows]), SAMPLE_NOTICE])
+    return "\n".join([render_table(["metric", "value"], [*_counts(metrics), *rows]), SAMPLE_NOTICE])
+
+
+def _counts(metrics: dict[str, Any]) -> list[list[str]]:
+    seen = [["of them seen in training", str(metrics[SEEN])]] if metrics.get(SEEN) else []
+    return [["stories", str(metrics["stories"])], *seen]
 
 
 def describe_story(prediction: Prediction, drops: Sequence[float] | None = None) -> str:

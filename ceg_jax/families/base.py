@@ -15,7 +15,6 @@ from jax.sharding import Mesh
 
 from ceg_jax.batching.batches import Packer
 from ceg_jax.batching.tokens import Tokenizer
-from ceg_jax.data.fingerprints import story_fingerprint
 from ceg_jax.data.records import Relation, Story
 from ceg_jax.data.stories import StorySource
 from ceg_jax.decoding.devices import Devices
@@ -175,7 +174,7 @@ class Inputs:
 
     @property
     def provenance(self) -> dict[str, Any]:
-        return {"sample": self.source.is_sample, "first_story": story_fingerprint(self.stories["train"][0])}
+        return {"sample": self.source.is_sample}
 
     @property
     def all_stories(self) -> list[Story]:

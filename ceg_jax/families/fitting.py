@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from ceg_jax import sharding
 from ceg_jax.batching.batches import Batches
+from ceg_jax.data.fingerprints import story_digests
 from ceg_jax.data.records import KnowledgeRow, Story
 from ceg_jax.families.base import Family
 from ceg_jax.families.card import recipe_of
@@ -81,6 +82,7 @@ def fit(
     folder: Place,
     saved_as: Place,
     evaluate: Callable[[Params], loop.DevResult] | None = None,
+    seen_before: Set[str] = frozenset(),
 ) -> None:
     """Trains in `folder`, under the keys of its name, and saves the model. `sources` are what the examples were."""
     mesh, name = sharding.make_mesh(settings.mesh.fsdp), folder.name
@@ -121,7 +123,9 @@ def fit(
     def save() -> None:
         recipe = recipe_of(settings, name, RunFolder(folder.parent).has_teacher)
         training = {"step": step, "steps": batches.steps, "dev": dev, "settings": recipe}
-        save_model(saved_as, spec, params, training | {"extends": earlier_runs(folder)})
+        stories = (source if isinstance(source, Story) else source.as_story for source in sources)
+        seen = frozenset(seen_before).union(*map(story_digests, stories))
+        save_model(saved_as, spec, params, training | {"extends": earlier_runs(folder)}, seen)
 
     sharding.on_lead(save)
     sharding.on_lead(lambda: loop.tidy(job))

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Set
 from typing import Any
 
 import jax
@@ -20,19 +21,24 @@ from ceg_jax.storage import Place
 FORMAT_VERSION = 3
 DESCRIPTION = "model.json"
 WEIGHTS = "weights.safetensors"
+SEEN = "seen_stories.txt"
 CARD = "README.md"
 
 _NAME = r"\w[\w.-]*"
 
 
-def save_model(folder: Place, spec: Family, params: Params, training: dict[str, Any] | None = None) -> None:
-    """`training` says how these weights came about, if that is known."""
+def save_model(
+    folder: Place, spec: Family, params: Params, training: dict[str, Any] | None = None, seen: Set[str] | None = None
+) -> None:
+    """`training` says how these weights came about, and `seen` has the digests of their stories, if that is known."""
     description = {"format_version": FORMAT_VERSION, "family": name_of(type(spec))}
     description |= spec.describe() | {"provenance": spec.provenance, "training": training}
     _require_finite(params, f"{folder} was not written")
     with storage.new_folder(folder) as draft:
         write_weights(draft / WEIGHTS, params)
         spec.save_files(draft)
+        if seen is not None:
+            storage.write_bytes(draft / SEEN, "\n".join(sorted(seen)).encode())
         storage.write_json(draft / DESCRIPTION, description | {"files": storage.names(draft)})
         storage.write_bytes(draft / CARD, model_card(description).encode())
 
@@ -55,6 +61,12 @@ def load_spec(folder: Place) -> Family:
 
 def load_training(folder: Place) -> dict[str, Any] | None:
     return storage.read_json(_found(folder) / DESCRIPTION).get("training")
+
+
+def load_seen(folder: Place) -> frozenset[str] | None:
+    """The digests of the stories that it was trained on. An imported model has none, nor one of version 1 or 2."""
+    file = _found(folder) / SEEN
+    return frozenset(storage.read_bytes(file).decode(errors="replace").split()) if storage.exists(file) else None
 
 
 def load_params(folder: Place, spec: Family) -> Params:

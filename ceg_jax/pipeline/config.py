@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from ceg_jax.errors import UserError, public
 from ceg_jax.families.registry import family_named
-from ceg_jax.settings import Settings, option_keys
+from ceg_jax.settings import CegDefault, Settings, option_keys
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the configs inside the package; a checkout has them beside it.
@@ -58,9 +58,8 @@ def split_name(name: str) -> tuple[Path, str]:
 
 def load_settings(name: str, overrides: Mapping[str, Any]) -> Settings:
     """A config may leave keys out: they keep the paper's values, or the family's own."""
-    papers = _flat(load_config(str(SHIPPED / "joint.py")).to_dict())
-    changes = {key: value for key, value in _flat(load_config(name).to_dict()).items() if papers.get(key, ...) != value}
-    changes |= overrides
+    papers = _flat(load_config(str(SHIPPED / "joint.py")))
+    changes = _flat(load_config(name), only_assigned=True) | dict(overrides)
     usual, family = (family_named(str(values["model.family"])) for values in (papers, papers | changes))
     # Every config starts from the paper's, so it holds keys that only CEG reads, and one that CEG does not.
     optional = [key for key in changes if key in papers and (usual.owns(key) or key == "data.graph")]
@@ -97,8 +96,11 @@ def _run(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not a working Python config: {error}") from error
 
 
-def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def _flat(config: ConfigDict, prefix: str = "", *, only_assigned: bool = False) -> dict[str, Any]:
     flat: dict[str, Any] = {}
-    for key, value in config.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    for key, field in config.items(preserve_field_references=True):
+        if isinstance(config[key], ConfigDict):
+            flat |= _flat(config[key], f"{prefix}{key}.", only_assigned=only_assigned)
+        elif not (only_assigned and isinstance(field, CegDefault) and not field.is_assigned):
+            flat[f"{prefix}{key}"] = config[key]
     return flat

@@ -1,5 +1,6 @@
 """A whole run: what the family prepares, training, and the test. Each stage skips what its folder already holds."""
 
+import dataclasses
 import logging
 from contextlib import ExitStack
 from typing import Any
@@ -8,14 +9,14 @@ from ceg_jax import sharding, storage
 from ceg_jax.evaluation.results import METRICS, SAMPLE_NOTICE, Scoring
 from ceg_jax.families.base import Plan
 from ceg_jax.families.dev_pass import can_score_endings
-from ceg_jax.families.saved import load_params
+from ceg_jax.families.saved import load_params, load_seen
 from ceg_jax.interrupts import deferring_interrupts
 from ceg_jax.pipeline.config import implied_settings
 from ceg_jax.pipeline.extension import Extension
 from ceg_jax.pipeline.joint import train_joint
 from ceg_jax.pipeline.plan import input_fingerprints, make_plan
 from ceg_jax.pipeline.testing import check_testable, score_model
-from ceg_jax.run_folder import RunFolder
+from ceg_jax.run_folder import RunFolder, former_defaults
 from ceg_jax.settings import Settings, is_harmless
 
 log = logging.getLogger(__name__)
@@ -26,10 +27,8 @@ def run_experiment(
 ) -> dict[str, Any] | None:
     """Returns the test metrics, or None if it was told to stop sooner. Raises Stopped on SIGTERM or Ctrl-C."""
     sharding.log_devices(sharding.make_mesh(settings.mesh.fsdp))
-    former = sharding.on_lead(run.former_defaults)
-    if kept := [f"{key}={value}" for key, value in former.items() if settings.flat().get(key, value) != value]:
-        log.info("An earlier release began this run, so it keeps %s.", ", ".join(kept))
-        settings = settings.changed(former)
+    version = sharding.on_lead(lambda: (extension.earlier if extension else run).began_in_version)
+    settings = _as_begun(settings, version)
     plan = make_plan(settings)
     check_testable(plan.joint, plan.stories["test"])
     can_score_endings(plan.joint, settings, plan.stories["dev"])
@@ -58,7 +57,7 @@ def run_experiment(
                 return True
             stack.enter_context(run.lock())
             if not is_finished():
-                run.write_record(settings.flat(), fingerprints)
+                run.write_record(settings.flat(), fingerprints, version)
                 if extension:
                     extension.begin(run)
             return run.is_finished
@@ -68,6 +67,13 @@ def run_experiment(
             return storage.read_json(run.test / METRICS)
         stack.enter_context(deferring_interrupts())
         return _run_stages(plan, run, stop_after)
+
+
+def _as_begun(settings: Settings, version: int) -> Settings:
+    former = former_defaults(settings.model.family, version)
+    if kept := [f"{key}={value}" for key, value in former.items() if settings.flat()[key] != value]:
+        log.info("An earlier release began this run, so it keeps %s.", ", ".join(kept))
+    return dataclasses.replace(settings.changed(former), began_in_version_2=version < 3)
 
 
 def _run_stages(plan: Plan, run: RunFolder, stop_after: str | None) -> dict[str, Any] | None:
@@ -88,4 +94,5 @@ def _run_stages(plan: Plan, run: RunFolder, stop_after: str | None) -> dict[str,
         "events": "generated",
     }
     params = load_params(run.model, plan.joint)
-    return score_model(plan.joint, params, plan.stories["test"], {run.test: settings.decode}, used, Scoring())[0]
+    ways, scoring = {run.test: settings.decode}, Scoring(seen=load_seen(run.model))
+    return score_model(plan.joint, params, plan.stories["test"], ways, used, scoring)[0]

@@ -3,10 +3,11 @@
 import logging
 
 from ceg_jax import sharding, storage
+from ceg_jax.data.fingerprints import story_digests
 from ceg_jax.families.base import Plan
 from ceg_jax.families.dev_pass import dev_pass
 from ceg_jax.families.fitting import fit
-from ceg_jax.families.saved import load_params, load_spec
+from ceg_jax.families.saved import load_params, load_seen, load_spec
 from ceg_jax.nn.tensors import Params
 from ceg_jax.run_folder import RunFolder
 
@@ -34,4 +35,14 @@ def train_joint(plan: Plan, run: RunFolder) -> None:
             folder=run.joint,
             saved_as=run.model,
             evaluate=dev_pass(spec, settings, dev) if dev else None,
+            seen_before=_seen_before(plan, run),
         )
+
+
+def _seen_before(plan: Plan, run: RunFolder) -> frozenset[str]:
+    """The stories of all that the joint model starts or learns from."""
+    settings = plan.settings
+    models = [storage.locate(name) for name in (settings.joint.init, settings.teacher.model) if name]
+    earlier = plan.stories["train"] if settings.endings.epochs and not settings.joint.init else ()
+    lists = filter(None, map(load_seen, [*models, run.teacher / "model"] if run.has_teacher else models))
+    return frozenset[str]().union(*lists, *map(story_digests, earlier))

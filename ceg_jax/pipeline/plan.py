@@ -6,7 +6,9 @@ from ceg_jax import storage
 from ceg_jax.data.fingerprints import fingerprint
 from ceg_jax.data.formats import SPLITS
 from ceg_jax.data.preview import announce, counted
-from ceg_jax.data.stories import read_stories
+from ceg_jax.data.records import Story
+from ceg_jax.data.splits import HeldOut
+from ceg_jax.data.stories import StorySource, read_stories
 from ceg_jax.errors import UserError
 from ceg_jax.families.base import Inputs, Plan
 from ceg_jax.families.registry import family_named
@@ -19,15 +21,32 @@ log = logging.getLogger(__name__)
 def make_plan(settings: Settings, *, estimate: bool = False) -> Plan:
     if settings.unread:
         log.warning("%s does not read %s.", settings.model.family, ", ".join(settings.unread))
-    source = read_stories(settings.data.stories)
+    source = read_stories(settings.data.stories, as_in_version_2=settings.began_in_version_2)
+    whole = {split: source.split(split) for split in SPLITS}
+    if settings.data.exclude_eval_stories and not settings.began_in_version_2:
+        whole["train"] = _without_held_out(source)
     limits = (settings.data.max_train_stories, settings.data.max_dev_stories, settings.data.max_test_stories)
-    stories = {split: source.split(split)[: limit or None] for split, limit in zip(SPLITS, limits, strict=True)}
+    stories = {split: whole[split][: limit or None] for split, limit in zip(SPLITS, limits, strict=True)}
     for split in ("train", "test"):
         if not stories[split]:
             raise UserError(f"{source.name} has no {split} stories. Add more, or give a folder with its own splits.")
     sizes = ", ".join(f"{len(stories[split]):,} for {split}" for split in SPLITS)
     announce(f"{counted(len(source.split('all')))} from {source.name}, and took {sizes}", stories["train"][0])
     return family_named(settings.model.family).plan(Inputs(settings, source, stories), estimate=estimate)
+
+
+def _without_held_out(source: StorySource) -> list[Story]:
+    """All of dev and test are held out, whatever their caps: the model may be tested on more of them later."""
+    held_out, train = HeldOut([*source.split("dev"), *source.split("test")]), source.split("train")
+    kept = [story for story in train if not held_out.match(story)]
+    if train and not kept:
+        raise UserError(
+            f"Every training story of {source.name} is also a dev or test story, so none is left to train on. "
+            "data.exclude_eval_stories=false trains on them, and the scores then show only what was learnt by heart."
+        )
+    if len(kept) < len(train):
+        log.info("Training stories left out because they are also dev or test stories: %d.", len(train) - len(kept))
+    return kept
 
 
 def input_fingerprints(plan: Plan) -> dict[str, str]:

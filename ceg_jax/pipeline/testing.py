@@ -32,7 +32,7 @@ from ceg_jax.storage import Place
 log = logging.getLogger(__name__)
 
 
-def mean_losses(spec: Family, params: Params, stories: Sequence[Story]) -> dict[str, float | None]:
+def mean_losses(spec: Family, params: Params, stories: Sequence[Story]) -> dict[str, float]:
     """Each term's mean over all the stories, given any labelled events. Those can give the ending away."""
     mesh = sharding.local_mesh()
     params = sharding.replicate_locally(params)
@@ -56,8 +56,7 @@ def mean_losses(spec: Family, params: Params, stories: Sequence[Story]) -> dict[
             advance(min(jax.process_count(), batches.steps + 1 - first))
     steps = list(itertools.chain(*sharding.gather(sums)))
     totals = {name: np.sum([step[name] for step in steps], axis=0).tolist() for name in steps[0]}
-    means = {f"{name}_loss": total / max(count, 1) for name, (total, count) in totals.items()}
-    return {"event_loss": None, "ending_loss": None, **means}
+    return {f"{name}_loss": total / max(count, 1) for name, (total, count) in totals.items()}
 
 
 def check_testable(spec: Family, stories: Sequence[Story]) -> None:

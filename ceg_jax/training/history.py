@@ -35,7 +35,7 @@ class History:
     def add(self, line: Line) -> None:
         self._file.write(json.dumps(line) + "\n")
         for key, value in line.items():
-            if key != "step" and value is not None:
+            if key != "step":
                 self._curves.add_scalar(key, value, line["step"])
         self._mirror.push_if_due()
 

@@ -102,7 +102,6 @@ def _line(step: int, outcome: Outcome) -> Line:
     return {
         "step": step,
         "loss": float(outcome.loss),
-        **dict.fromkeys(("event_loss", "ending_loss")),  # every log has these, if only as null
         **{f"{name}_loss": float(mean) for name, mean in outcome.terms.items()},
         "learning_rate": float(outcome.learning_rate),
         "gradient_norm": float(outcome.gradient_norm),

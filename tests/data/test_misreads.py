@@ -100,6 +100,31 @@ def test_an_ending_is_taken_out_of_a_context_that_lacks_the_full_stop_before_it(
     assert story.context == (*KITE.context[:3], "At noon a gust arrived")
 
 
+def labelled_lines(*contexts, **more):
+    lines = ({"story": c, "target": KITE.ending, "origin_sentence": [*"abcdefghij"][: 2 * len(c)]} for c in contexts)
+    return "\n".join(json.dumps(line | more) for line in lines)
+
+
+@pytest.mark.parametrize("others", [0, 3])
+def test_a_labelled_story_loses_its_ending_and_the_events_of_it(read, others):
+    found = read("s.jsonl", labelled_lines(SENTENCES, *[KITE.context] * others))
+    assert set(found) == {Story(KITE.context, KITE.ending, tuple("abcdefgh"))}
+
+
+def test_an_ending_that_may_be_a_sentence_of_the_context_is_refused_if_labelled_or_common(read):
+    with pytest.raises(UserError, match="row 4: the context ends with the gold ending"):
+        read("s.jsonl", labelled_lines(*[KITE.context] * 3, SENTENCES[1:]))
+    lines = [{"story": story, "target": KITE.ending} for story in [*[KITE.context] * 3, *[SENTENCES[1:]] * 2]]
+    with pytest.raises(UserError, match=r"row 4: the context ends with the gold ending \(likewise in 2 of 5"):
+        read("s.jsonl", "\n".join(map(json.dumps, lines)))
+
+
+@pytest.mark.parametrize("key", ["relation", "Relations", "realtions", "relation_names", "order"])
+def test_a_misspelt_key_of_relations_is_refused(read, key):
+    with pytest.raises(UserError, match=f"row 1: the key '{key}' is not read. Name it \"relations\""):
+        read("s.jsonl", labelled_lines(KITE.context, **{key: ["effect_event", "cause_event"]}))
+
+
 def test_one_whole_story_among_contexts_loses_its_ending_but_one_that_repeats_itself_does_not(read, warnings):
     lines = [*[(KITE.context, KITE.ending)] * 3, (SENTENCES, KITE.ending), (KITE.context, KITE.context[-1])]
     found = read("s.jsonl", "\n".join(json.dumps({"story": story, "target": target}) for story, target in lines))
@@ -235,10 +260,12 @@ def test_story_cloze_items_are_checked_too(tmp_path):
         read_cloze(tmp_path / "s.csv")
 
 
-def test_labelled_stories_are_never_refused_or_changed(read):
+def test_the_labelled_stories_of_an_earlier_run_are_never_refused_or_changed(read):
     story = Story(("1.", "#NAME?", "sentence3", "0 ||| The end."), "The end.", ("",) * 4)
     line = json.dumps({"story": story.context, "target": story.ending, "origin_sentence": story.events})
-    assert read("train.txt", f"{line}\n" * 3) == (story,) * 3
+    assert read("train.txt", f"{line}\n" * 3, as_in_version_2=True) == (story,) * 3
+    with pytest.raises(UserError, match="is a spreadsheet's error"):
+        read("train.txt", f"{line}\n" * 3)
 
 
 @pytest.mark.parametrize(

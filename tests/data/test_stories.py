@@ -42,7 +42,7 @@ def serve_hub(monkeypatch, load_dataset):
 def test_the_sample_is_known_by_name_and_by_path(name):
     source = read_stories(name)
     assert (source.is_sample, source.has_splits, source.labelled) == (True, True, False)
-    assert sizes(source) == [24, 4, 8]
+    assert sizes(source) == [504, 4, 8]
     assert {len(story.context) for story in source.split("all")} == {4}
 
 
@@ -135,12 +135,51 @@ def test_a_file_that_only_claims_to_be_parquet_is_refused(tmp_path):
         read_stories(str(tmp_path / "s.parquet"))
 
 
-@pytest.mark.parametrize(("names", "own"), [(("train", "validation", "test"), True), (("train", "test"), False)])
-def test_a_hub_data_set_keeps_its_splits_only_if_it_has_all_three(monkeypatch, names, own):
-    serve_hub(monkeypatch, lambda _: {name: HubSplit([{"text": f"Al woke. {name}"}]) for name in names})
-    source = read_stories("someone/stories")
-    assert source.has_splits == own
-    assert tuple(story.ending for story in source.split("all")) == names
+def numbered(split):
+    return [f"Al woke. He was {split} number {n}." for n in range(100)]
+
+
+def texts_of(source, split):
+    return [f"Al woke. {story.ending}" for story in source.split(split)]
+
+
+@pytest.mark.parametrize("kind", ["hub", "parquet", "column", "parquet column", "key"])
+@pytest.mark.parametrize("names", [("train", "validation", "test"), ("train", "test"), ("Train", "validation")])
+def test_a_source_keeps_its_own_splits_and_draws_a_missing_one_from_train(tmp_path, monkeypatch, kind, names):
+    rows = [(text, name) for name in names for text in numbered(name)]
+    texts, splits = zip(*rows, strict=True)
+    if kind == "hub":
+        serve_hub(monkeypatch, lambda _: {name: HubSplit([{"text": t} for t in numbered(name)]) for name in names})
+    for name in names:
+        write_parquet(tmp_path / f"{name}.parquet", text=numbered(name))
+    (other := tmp_path / "other").mkdir()
+    write_parquet(other / "s.parquet", text=texts, split=splits)
+    (other / "s.csv").write_text("text,Split\n" + "".join(f"{text},{name}\n" for text, name in rows))
+    lines = (json.dumps({"story": [text[:8]], "target": text[9:], "split": name}) for text, name in rows)
+    (other / "s.jsonl").write_text("\n".join(lines))
+    files = {"parquet": tmp_path, "column": other / "s.csv", "parquet column": other / "s.parquet"}
+    source = read_stories(str((files | {"hub": "someone/stories", "key": other / "s.jsonl"})[kind]))
+
+    drawn = texts_of(source, "train")
+    for split, name in (("dev", "validation"), ("test", "test")):
+        if name in names:
+            assert texts_of(source, split) == numbered(name)
+        else:
+            assert 0 < len(source.split(split)) < 15
+            drawn += texts_of(source, split)
+    assert source.has_splits and sorted(drawn) == sorted(numbered(names[0]))
+
+
+def test_a_run_of_version_2_keeps_its_pooled_splits(tmp_path):
+    for name in ("train", "test"):
+        write_parquet(tmp_path / f"{name}.parquet", text=numbered(name))
+    assert set(texts_of(read_stories(str(tmp_path), as_in_version_2=True), "train")) & set(numbered("test"))
+
+
+def test_a_split_of_another_name_is_refused(tmp_path):
+    (tmp_path / "s.csv").write_text("text,split\nAl woke. He ate.,train\nBo woke. He ran.,holdout\n")
+    with pytest.raises(UserError, match="row 3: the split is 'holdout'"):
+        read_stories(str(tmp_path / "s.csv"))
 
 
 def test_hub_stories_without_full_stops_are_left_out_and_reported(monkeypatch, warnings):

@@ -144,7 +144,9 @@ EVENTS = st.lists(st.text('a \n\r\0"\xa0\ufffd🙂', max_size=6), max_size=4).ma
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)
-@given(st.builds(Story, st.lists(SENTENCE, min_size=1, max_size=5).map(tuple), SENTENCE, EVENTS))
+@given(
+    st.builds(Story, st.lists(SENTENCE, min_size=1, max_size=5).map(tuple), SENTENCE.map("The end {}".format), EVENTS)
+)
 def test_a_labelled_story_reads_back_identical(tmp_path_factory, story):
     assert read(tmp_path_factory.mktemp("release"), "train.txt", release_line(story) + "\n") == (story,)
 

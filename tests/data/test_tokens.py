@@ -89,3 +89,13 @@ def test_training_and_generating_name_a_token_without_a_row(ceg, world, tmp_path
     ):
         status, _, log = ceg(*command)
         assert status == 2 and "none for the token 'ked bre'" in log
+
+
+@pytest.mark.parametrize(
+    ("release_tokens", "opening", "decoded"), [(False, [0], "wrote 'hi' ."), (True, [], "wrote 'hi'.")]
+)
+def test_only_the_release_leaves_out_the_start_token_and_cleans_up_spaces(release_tokens, opening, decoded):
+    spec, story = tiny.spec(release_tokens=release_tokens), tiny.STORIES[2]
+    [sentence] = spec.tokenizer.encode(story.context)
+    assert spec.examples([story]).contexts[0].tolist() == [*opening, *sentence, 2]
+    assert spec.tokenizer.decode(spec.tokenizer.encode(["wrote 'hi' ."])) == [decoded]

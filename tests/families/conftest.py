@@ -48,6 +48,7 @@ def settings(family, world, gpt2, own_family):
     }[family]
     common = {
         "data.stories": world.root / "stories",
+        "data.exclude_eval_stories": False,
         "model.dropout": 0.02,
         "joint.epochs": 200,
         "joint.batch_size": 4,

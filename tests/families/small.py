@@ -15,7 +15,8 @@ from tests import tiny
 
 def spec_of(config, world, changes):
     graph = {} if config.startswith("tcvae") else {"data.graph": world.root / "graph.txt"}
-    return make_plan(load_settings(config, {"data.stories": world.root / "stories"} | graph | changes)).joint
+    stories = {"data.stories": world.root / "stories", "data.exclude_eval_stories": False}
+    return make_plan(load_settings(config, stories | graph | changes)).joint
 
 
 def weights_of(spec, scale=0.3):

@@ -50,6 +50,8 @@ def test_the_run_continues_from_its_checkpoint(ceg, run):
     assert log.count("warning") == log.count("are all in lower case")  # as a barely trained model's endings may be
     before, now = (load_model(folder / "model").params["embedding"] for folder in (V1 / "run", run))
     assert (before == now).all()
+    assert json.loads((run / "model" / "model.json").read_text())["release_tokens"] is True
+    assert "is finished already" in ceg(*TRAIN)[2]  # its record is of the new format by now
 
 
 def test_the_run_is_extended(ceg, run):
@@ -65,6 +67,7 @@ def test_the_run_is_extended(ceg, run):
         status, _, log = ceg("train", "--extend=run", "--workdir=longer", "--config.joint.epochs=5")
     assert status == 0 and "is missing" not in log
     losses = [line["loss"] for line in read_lines(Path("longer/joint/metrics.jsonl")) if "loss" in line]
+    assert json.loads(Path("longer/model/model.json").read_text())["release_tokens"] is True
     assert len(losses) == 5 and 0 < losses[4] < losses[3]
     # Adam moves a weight by about the rate, which has fallen to a fifth of 0.01.
     assert np.abs(load_model("longer/model").params["embedding"] - restored[0]).max() == pytest.approx(0.002, rel=0.1)

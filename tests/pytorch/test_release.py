@@ -142,6 +142,12 @@ def test_a_missing_torch_says_how_to_install_it(ceg, tmp_path, monkeypatch):
     assert status == 2 and "needs PyTorch" in log and "pip install" in log
 
 
+def test_a_model_with_a_start_token_is_not_exported_to_the_release(ceg, tmp_path):
+    save_model(tmp_path / "model", tiny.spec(), tiny.params(tiny.spec().config))
+    status, _, log = ceg("export", f"--model={tmp_path / 'model'}", f"--output={tmp_path / 'a.ckpt'}")
+    assert status == 2 and "configs/release.py" in log and not (tmp_path / "a.ckpt").exists()
+
+
 @pytest.mark.parametrize(
     ("teacher", "output", "message"), [(True, "a.ckpt", "no teacher"), (False, "a", "two decoders")]
 )

@@ -34,7 +34,8 @@ def weights(spec):
 
 @functools.cache
 def twin(memory):
-    spec = tiny.spec(memory, decoder_layers=2 if memory == "none" else 1, scale_embedding=memory == "text")
+    sizes = {"decoder_layers": 2 if memory == "none" else 1, "scale_embedding": memory == "text"}
+    spec = tiny.spec(memory, release_tokens=memory == "text", **sizes)
     return spec, ask_twin(spec, weights(spec), STORIES, device="cpu", steps=50, learning_rate=1e-3)
 
 

@@ -60,7 +60,8 @@ def test_each_step_is_logged_and_old_checkpoints_are_pruned(job):
     assert [line["step"] for line in lines] == list(range(1, 9))
     assert [line["learning_rate"] for line in lines] == pytest.approx([0.1 * n / 8 for n in range(8, 0, -1)])
     assert lines[0]["loss"] == pytest.approx(np.square(np.linspace(1, 2, 1000)).sum())
-    assert {"event_loss", "ending_loss", "seconds", "stories", "utilisation", "input_wait_seconds"} < lines[0].keys()
+    assert {"seconds", "stories", "utilisation", "input_wait_seconds"} < lines[0].keys()
+    assert None not in lines[0].values() and "event_loss" not in lines[0]
     assert checkpoints(job) == ["6", "8"]
     assert list(job.folder.glob("events.out.tfevents*")) and list(job.folder.glob("plugins/profile/*/*.xplane.pb"))
 
@@ -89,10 +90,20 @@ def test_another_score_can_choose_the_step(job):
 
     def evaluate(params):
         seen.append(np.array(params["weight"]))
-        return next(scores)
+        return loop.DevResult(next(scores), [])
 
     kept = loop.train(dataclasses.replace(job, evaluate=evaluate, evals_per_epoch=2, select_by="bleu_4")).params
     assert [np.array_equal(kept["weight"], weight) for weight in seen] == [False, True]
+
+
+def test_the_lowest_loss_can_choose_the_step(job):
+    losses = iter([3.0, 1.0, 2.0, 4.0])
+
+    def evaluate(params):
+        return loop.DevResult({"bleu_1": 0.0, "loss": next(losses)}, [])
+
+    kept = loop.train(dataclasses.replace(job, evaluate=evaluate, evals_per_epoch=4, select_by="loss"))
+    assert (kept.step, kept.dev["loss"]) == (4, 1.0)
 
 
 def test_the_last_best_of_four_dev_passes_is_kept(job):
@@ -100,7 +111,7 @@ def test_the_last_best_of_four_dev_passes_is_kept(job):
 
     def evaluate(params):
         seen.append(np.array(params["weight"]))
-        return {"bleu_1": next(scores)}
+        return loop.DevResult({"bleu_1": next(scores)}, [])
 
     kept = loop.train(dataclasses.replace(job, evaluate=evaluate, evals_per_epoch=4)).params
     assert [line["step"] for line in read_lines(job.folder / "metrics.jsonl") if "dev_bleu_1" in line] == [2, 4, 6, 8]
@@ -232,7 +243,9 @@ def test_a_garbled_end_of_the_log_is_dropped(job):
 def test_lost_best_weights_leave_the_choice_to_the_other_dev_passes(job):
     last = loop.train(job).params["weight"]
     shutil.rmtree(job.folder / "checkpoints")
-    scored = dataclasses.replace(job, evaluate=lambda params: {"bleu_1": float(params["weight"][0])}, evals_per_epoch=2)
+    scored = dataclasses.replace(
+        job, evaluate=lambda params: loop.DevResult({"bleu_1": float(params["weight"][0])}, []), evals_per_epoch=2
+    )
     assert loop.train(scored).params["weight"][0] > last[0]
     shutil.rmtree(job.folder / "best")
     np.testing.assert_array_equal(loop.train(scored).params["weight"], last)

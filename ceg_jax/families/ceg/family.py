@@ -51,7 +51,7 @@ class CegFamily(Family):
     Options = CegOptions
     OTHER_KEYS = (
         *("teacher.", "endings.", "decode.event_beams", "decode.release_positions"),
-        *("data.knowledge", "data.exclude_eval", "data.max_labelled_stories", "data.max_events_per_story"),
+        *("data.knowledge", "data.max_labelled_stories", "data.max_events_per_story"),
     )
     GATHERS_WEIGHTS = True
     CPU_DECODING_BATCH = 4

@@ -13,10 +13,11 @@ import numpy as np
 from ceg_jax import sharding, storage
 from ceg_jax.batching.typical import EVENT_LENGTH, typical_lengths
 from ceg_jax.data.fingerprints import fingerprint
+from ceg_jax.data.formats import Format
 from ceg_jax.data.labels import names_of, refuse_doubtful_order
 from ceg_jax.data.records import KnowledgeRow, Relation, Story
 from ceg_jax.data.relations import keep_types, read_relations
-from ceg_jax.data.stories import read_stories
+from ceg_jax.data.story_files import file_stories
 from ceg_jax.errors import UserError
 from ceg_jax.families.base import Decoding, Inputs, Plan, Training
 from ceg_jax.families.ceg import texts
@@ -126,7 +127,8 @@ class CegPlan(Plan):
                 return zipfile.is_zipfile(file)
 
         def tokenise() -> None:
-            stories = read_stories(str(run.labelled)).split("train") if self.teacher else self.stories["train"]
+            file = run.labelled / "train.txt"  # its stories were checked as the run read them
+            stories = file_stories(file, Format.JSON_LINES, True) if self.teacher else self.stories["train"]
             with storage.replacing(cache) as draft:
                 self.in_training.examples(stories[: len(self.joint_stories)]).save(draft)
 

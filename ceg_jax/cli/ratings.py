@@ -10,11 +10,11 @@ from ceg_jax.cli.data_flags import whole_number
 from ceg_jax.evaluation.significance import (
     DIFFERENCE_TITLES,
     FEW_STORIES,
-    FEW_STORIES_WARNING,
+    FEW_STORIES_NOTE,
     TEST_COLUMNS,
     baseline_place,
 )
-from ceg_jax.evaluation.tables import FORMATS, render_table
+from ceg_jax.evaluation.tables import FORMATS, render_table, with_notes
 
 if TYPE_CHECKING:
     from ceg_jax.evaluation.ratings import Summary
@@ -29,11 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--key", type=storage.locate, required=True, metavar="FILE.json", help="the key that `ceg sheet` wrote"
     )
-    parser.add_argument(
-        "--baseline",
-        metavar="NAME",
-        help="the system to test the others against (default: the first; a CSV has tests only with this)",
-    )
+    parser.add_argument("--baseline", metavar="NAME", help="the system to test the others against (default: the first)")
     parser.add_argument("--seed", type=whole_number, default=0, metavar="N", help="for the bootstrap (default: 0)")
     parser.add_argument("--format", choices=FORMATS, default="text", help="default: text")
 
@@ -54,15 +50,17 @@ def run(args: argparse.Namespace) -> None:
         ["Exact agreement", *(_figure(scale.exact_agreement) for scale in summaries)],
     ]
     header = ["System (sample data)" if key.is_sample else "System", *map(str.capitalize, SCALES)]
-    is_tested = args.format != "csv" or args.baseline  # scripts rely on a CSV's three columns
+    notes = ["; ".join(key.caveats.get(name, ())) for name in key.systems]
     if args.format == "csv":
-        print(_with_test_columns(header, rows, scales) if is_tested else render_table(header, rows, "csv"))
-    else:
-        print(render_table(header, rows, args.format), _tests(scales, key.systems[baseline], args.format), sep="\n\n")
+        header, rows = _with_test_columns(header, rows, scales)
+    noted = [[*row, note] for row, note in zip_longest(rows, notes, fillvalue="")]
+    print(render_table(*with_notes(header, noted), args.format))
+    if args.format != "csv":
+        print(f"\n{_tests(scales, key.systems[baseline], args.format)}")
     if any(scale.alpha is None for scale in summaries):
         logger.warning("Alpha needs two raters of the same endings, and ratings that are not all the same.")
-    if is_tested and any(scale.stories < FEW_STORIES for scale in summaries):
-        logger.warning(FEW_STORIES_WARNING)
+    if any(scale.stories < FEW_STORIES for scale in summaries):
+        logger.info(FEW_STORIES_NOTE)
 
 
 def _tests(scales: "dict[str, Summary]", baseline: str, format: str) -> str:
@@ -70,7 +68,7 @@ def _tests(scales: "dict[str, Summary]", baseline: str, format: str) -> str:
         [
             scale.capitalize(),
             system,
-            f"({test.score.low:.3f}, {test.score.high:.3f})",
+            test.score.interval(".3f"),
             *([""] * len(DIFFERENCE_TITLES) if system == baseline else test.difference_cells(3)),
         ]
         for scale, summary in scales.items()
@@ -80,12 +78,14 @@ def _tests(scales: "dict[str, Summary]", baseline: str, format: str) -> str:
     return render_table(header, rows, format)
 
 
-def _with_test_columns(header: list[str], rows: list[list[str]], scales: "dict[str, Summary]") -> str:
+def _with_test_columns(
+    header: list[str], rows: list[list[str]], scales: "dict[str, Summary]"
+) -> tuple[list[str], list[list[str]]]:
     for scale, summary in scales.items():
         header = [*header, *(f"{scale}_{column}" for column in TEST_COLUMNS)]
-        added = [[f"{figure:.4f}" for figure in test.figures] for test in summary.means.values()]
+        added = [test.csv_cells for test in summary.means.values()]
         rows = [row + more for row, more in zip_longest(rows, added, fillvalue=[""] * len(TEST_COLUMNS))]
-    return render_table(header, rows, "csv")
+    return header, rows
 
 
 def _figure(value: float | None) -> str:

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ceg_jax.data.preview import counted
 from ceg_jax.errors import UserError
+from ceg_jax.evaluation.conditions import caveats
 from ceg_jax.evaluation.further_tests import Column, column_of
 from ceg_jax.evaluation.metrics import (
     BLEU_KEYS,
@@ -25,7 +27,7 @@ from ceg_jax.evaluation.results import Scoring
 from ceg_jax.evaluation.significance import (
     DIFFERENCE_TITLES,
     FEW_STORIES,
-    FEW_STORIES_WARNING,
+    FEW_STORIES_NOTE,
     RESAMPLES,
     TEST_COLUMNS,
     Tested,
@@ -33,7 +35,7 @@ from ceg_jax.evaluation.significance import (
     paired_bootstrap,
 )
 from ceg_jax.evaluation.systems import System
-from ceg_jax.evaluation.tables import render_note, render_table
+from ceg_jax.evaluation.tables import render_note, render_table, with_notes
 
 
 class Table(NamedTuple):
@@ -47,6 +49,7 @@ class Result:
     bleu: Sequence[Tested]
     distinct: Sequence[float]
     seeds: int
+    caveats: Sequence[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,10 +65,27 @@ class Comparison:
     is_sample: bool
     unlike_published: str  # how the stories differ from those of the published rows, if they do
 
-    def mark(self, result: Result) -> str:
+    def mark(self, result: Result, *more: str) -> str:
         """Goes in each of our rows, so that it stays with a row that is copied elsewhere."""
-        marks = {"sample data": self.is_sample, f"mean of {result.seeds} seeds": result.seeds > 1}
-        return ", ".join(mark for mark, holds in marks.items() if holds)
+        marks = {
+            "sample data": self.is_sample,
+            f"mean of {result.seeds} seeds": result.seeds > 1,
+            f"{counted(self.stories)}, not the paper's test set": self.unlike_published,
+            f"up to {self.references} references": self.published and self.references > 1,
+        }
+        return "; ".join([*result.caveats, *(mark for mark, holds in marks.items() if holds), *more])
+
+    def published_mark(self, row: Published) -> str:
+        if self.unlike_published:
+            return f"{row.mark}; not comparable: a test set of {row.stories:,} stories"
+        return f"{row.mark}; not comparable: one reference" if self.references > 1 else row.mark
+
+    def difference_mark(self, result: Result, lowercased: bool = False) -> str:
+        """A difference is no fairer than either of its sides."""
+        baseline = next(
+            each for each in (self.lowercased if lowercased else self.results) if each.name == self.baseline
+        )
+        return "; ".join([*result.caveats, *(f"{baseline.name}: {caveat}" for caveat in baseline.caveats)])
 
 
 def compare(
@@ -91,7 +111,11 @@ def compare(
         )
         scores = [[score_endings(run, gold) for run in own] for own in endings]
         distinct = [[statistics.fmean(run[key] for run in own) for key in DISTINCT_KEYS] for own in scores]
-        return list(map(Result, names, tests, distinct, map(len, runs)))
+        marks = [caveats(system.conditions, len(targets)) for system in systems]
+        for own, mark in zip(endings, marks, strict=True):
+            if "".join(own[0]).islower() and not "".join(texts[0] for texts in gold).islower():
+                mark.append("no capitals: read the lowercased scores")
+        return list(map(Result, names, tests, distinct, map(len, runs), marks))
 
     return Comparison(
         results=results(str),
@@ -126,48 +150,55 @@ def score_table(comparison: Comparison, lowercased: bool = False) -> Table:
         ]
         for result in (comparison.lowercased if lowercased else comparison.results)
     ]
-    rows += [[row.name, *_cells(row), row.mark] for row in comparison.published if row.is_lowercased == lowercased]
-    header = ["System, lowercased" if lowercased else "System", *map(score_title, SCORE_KEYS), "Note"]
-    if any(row[-1] for row in rows):
-        return Table(header, rows)
-    return Table(header[:-1], [row[:-1] for row in rows])
+    published = (row for row in comparison.published if row.is_lowercased == lowercased)
+    rows += [[row.name, *_cells(row), comparison.published_mark(row)] for row in published]
+    return Table(*with_notes(["System, lowercased" if lowercased else "System", *map(score_title, SCORE_KEYS)], rows))
 
 
 def difference_table(comparison: Comparison, lowercased: bool = False) -> Table:
     rows = [
-        [result.name, score_title(key), *test.difference_cells()]
+        [result.name, score_title(key), *test.difference_cells(), comparison.difference_mark(result, lowercased)]
         for result in (comparison.lowercased if lowercased else comparison.results)
         if result.name != comparison.baseline
         for key, test in zip(BLEU_KEYS, result.bleu, strict=True)
     ]
     title = f"Against {comparison.baseline}" + (", lowercased" if lowercased else "")
-    return Table([title, "Score", *DIFFERENCE_TITLES], rows)
+    return Table(*with_notes([title, "Score", *DIFFERENCE_TITLES], rows))
 
 
 def further_tables(comparison: Comparison) -> list[Table]:
     """The scores and the differences, if any further metric was asked for."""
     if not (columns := comparison.further):
         return []
-    names = [result.name for result in comparison.results]
-    scores = [[name, *(c.tests[name].score.with_margin if name in c.tests else "" for c in columns)] for name in names]
+    scores = [
+        [
+            result.name,
+            *(column.tests[result.name].score.with_margin if result.name in column.tests else "" for column in columns),
+            comparison.mark(result, *_further_caveats(comparison, result)),
+        ]
+        for result in comparison.results
+    ]
     differences = [
-        [name, column.title, *column.tests[name].difference_cells()]
-        for name in names
+        [result.name, column.title, *column.tests[result.name].difference_cells(), comparison.difference_mark(result)]
+        for result in comparison.results
         for column in columns
-        if name != comparison.baseline and name in column.paired
+        if result.name != comparison.baseline and result.name in column.paired
     ]
     return [
-        Table(["System", *(column.title for column in columns)], scores),
-        Table([f"Against {comparison.baseline}", "Score", *DIFFERENCE_TITLES], differences),
+        Table(*with_notes(["System", *(column.title for column in columns)], scores)),
+        Table(*with_notes([f"Against {comparison.baseline}", "Score", *DIFFERENCE_TITLES], differences)),
     ]
 
 
 def notes(comparison: Comparison) -> list[str]:
     """What a reader needs in order to read the tables."""
     seeds = "A system of several seeds has their mean score, and each resample also draws its seeds."
+    tests = (
+        f"± is half the width of a 95% interval. Intervals and two-sided p-values are from {RESAMPLES:,} paired "
+        f"resamples of the stories, with seed {comparison.seed}."
+    )
     return [
-        f"{comparison.stories:,} stories. ± is half the width of a 95% interval. Intervals and two-sided p-values "
-        f"are from {RESAMPLES:,} paired resamples of the stories, with seed {comparison.seed}.",
+        f"{counted(comparison.stories)}. {FEW_STORIES_NOTE if comparison.stories < FEW_STORIES else tests}",
         *([seeds] if any(result.seeds > 1 for result in comparison.results) else []),
         *([f"A story has up to {comparison.references} references."] if comparison.references > 1 else []),
         *(column.note for column in comparison.further if column.note),
@@ -180,8 +211,6 @@ def warnings(comparison: Comparison) -> list[str]:
     found = []
     if comparison.is_sample:
         found.append("These scores are on the bundled sample's stories, and say nothing about quality on ROCStories.")
-    if comparison.stories < FEW_STORIES:
-        found.append(FEW_STORIES_WARNING)
     if comparison.published and comparison.references > 1:
         found.append("The published rows had one reference a story, so they are not comparable with the others.")
     if comparison.unlike_published:
@@ -197,22 +226,22 @@ def _flat_table(comparison: Comparison) -> Table:
     keys = [*SCORE_KEYS, *(f"{key}_{column}" for key in BLEU_KEYS for column in TEST_COLUMNS)]
 
     def cells(result: Result) -> list[str]:
-        figures = [*(test.score.value for test in result.bleu), *result.distinct]
-        return [f"{figure:.4f}" for figure in (*figures, *(each for test in result.bleu for each in test.figures))]
+        scores = [f"{score:.4f}" for score in (*(test.score.value for test in result.bleu), *result.distinct)]
+        return [*scores, *(cell for test in result.bleu for cell in test.csv_cells)]
 
     def further_cells(column: Column, name: str) -> list[str]:
-        figures = [test.score.value, *test.figures] if (test := column.tests.get(name)) else []
-        return [f"{figure:.4f}" for figure in figures[: None if name in column.paired else 3]]
+        found = [f"{test.score.value:.4f}", *test.csv_cells] if (test := column.tests.get(name)) else []
+        return found[: None if name in column.paired else 3]
 
     stories, baseline, nothing = str(comparison.stories), comparison.baseline, [""] * len(keys)
-    rows = [
-        [result.name, comparison.mark(result), stories, *cells(result), baseline, str(result.seeds), *cells(lowercased)]
-        for result, lowercased in zip(comparison.results, comparison.lowercased, strict=True)
-    ]
+    rows = []
+    for result, lowercased in zip(comparison.results, comparison.lowercased, strict=True):
+        mark = comparison.mark(result, *_further_caveats(comparison, result))
+        rows.append([result.name, mark, stories, *cells(result), baseline, str(result.seeds), *cells(lowercased)])
     for row in comparison.published:
         figures = [*_cells(row), *nothing[len(SCORE_KEYS) :]]
         cased, lower = (nothing, figures) if row.is_lowercased else (figures, nothing)
-        rows.append([row.name, row.mark, str(row.stories), *cased, "", "", *lower])
+        rows.append([row.name, comparison.published_mark(row), str(row.stories), *cased, "", "", *lower])
     header = ["system", "note", "stories", *keys, "baseline", "seeds", *(LOWERCASE + key for key in keys)]
     for column in comparison.further:
         header += [column.key, *(f"{column.key}_{name}" for name in TEST_COLUMNS)]
@@ -220,6 +249,11 @@ def _flat_table(comparison: Comparison) -> Table:
             line += further_cells(column, result.name) if result else []
             line += [""] * (len(header) - len(line))
     return Table(header, rows)
+
+
+def _further_caveats(comparison: Comparison, result: Result) -> list[str]:
+    mixed = (column for column in comparison.further if column.is_of_mixed_tokens and result.name in column.tests)
+    return [f"{column.title} is not comparable: the systems' tokens differ" for column in mixed]
 
 
 def _cells(row: Published) -> list[str]:

@@ -20,6 +20,7 @@ class Column:
     tests: dict[str, Tested]  # by the name of each system that has the metric
     paired: Sequence[str]  # those whose difference from the baseline means something
     note: str
+    is_of_mixed_tokens: bool = False  # a perplexity of systems whose tokenizers differ
 
     @property
     def title(self) -> str:
@@ -44,7 +45,8 @@ def _perplexities(systems: Sequence[System], baseline: str, seed: int) -> Column
     if untested := [name for name in known if name not in paired]:
         note += f" Not tested, for want of a baseline with the same tokens: {', '.join(untested)}."
     measured = {name: list(map(perplexity, runs)) for name, runs in known.items()}
-    return Column(PERPLEXITY, _tests(measured, baseline, seed) if known else {}, paired, note)
+    is_mixed = len(set().union(*units.values())) > 1
+    return Column(PERPLEXITY, _tests(measured, baseline, seed) if known else {}, paired, note, is_mixed)
 
 
 def _likelihoods(system: System) -> list[list[Likelihood]]:

@@ -24,6 +24,15 @@ logger = logging.getLogger(__name__)
 Ratings = dict[tuple[str, str], int]  # one rater's, by item id and scale
 
 _RATING = re.compile(r"([123])([.,]0+)?")  # a column formatted with decimals is saved as 2.00 or 2,00
+# Two people may agree on every rating by chance, but not on this many, nor on all but a fiftieth of more.
+_BEYOND_CHANCE = 20
+
+
+@dataclass(frozen=True, slots=True)
+class _Sheet:
+    path: Place
+    ratings: Ratings
+    rater: str  # from a column of that name, if it has one
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,13 +47,20 @@ class Summary:
 
 def read_sheets(paths: Sequence[Place], key: Key) -> list[Ratings]:
     """Reads one sheet for each rater."""
-    raters = [_read_sheet(path, key) for path in paths]
-    for (first, one), (second, other) in combinations(zip(paths, raters, strict=True), 2):
-        if storage.is_same(first, second):
-            raise UserError(f"{second} is given twice, which would count as two raters who always agree.")
-        if one == other:
-            logger.warning("%s and %s hold the very same ratings. Is one a copy of the other?", first, second)
-    return raters
+    sheets = [_read_sheet(path, key) for path in paths]
+    for one, other in combinations(sheets, 2):
+        if storage.is_same(one.path, other.path):
+            raise UserError(f"{other.path} is given twice, which would count as two raters who always agree.")
+        is_named = one.rater and other.rater
+        if is_named and one.rater == other.rater and one.ratings.keys() & other.ratings.keys():
+            raise UserError(f"{one.path} and {other.path} name the same rater, and rate the same items. Give only one.")
+        if not is_named and _is_copy(one.ratings, other.ratings):
+            raise UserError(
+                f"{one.path} and {other.path} hold the same ratings, or nearly, as copies of one sheet do. They would "
+                "count as two raters who agree. If two people did fill them in, give each sheet a column headed "
+                "`rater` with that person's name."
+            )
+    return [sheet.ratings for sheet in sheets]
 
 
 def summarise(raters: Sequence[Ratings], key: Key, scale: str, baseline: int = 0, seed: int = 0) -> Summary:
@@ -62,10 +78,18 @@ def summarise(raters: Sequence[Ratings], key: Key, scale: str, baseline: int = 0
     return Summary(means, len(whole), ordinal_alpha(units), exact_agreement(units))
 
 
-def _read_sheet(path: Place, key: Key) -> Ratings:
+def _is_copy(one: Ratings, other: Ratings) -> bool:
+    """Also finds an earlier save of a sheet, and a copy with a few corrections."""
+    shared = one.keys() & other.keys()
+    is_telling = len(shared) >= min(len(one), len(other), _BEYOND_CHANCE)
+    return is_telling and sum(one[cell] != other[cell] for cell in shared) <= len(shared) // 50
+
+
+def _read_sheet(path: Place, key: Key) -> _Sheet:
     items = {item.id: item for item in key.items}
     origins: dict[str, str] = {}
     ratings: Ratings = {}
+    rater = ""
     for row in read_table(path, COLUMNS):
         item = items.get(row["item"].casefold())
         if item is None:
@@ -74,6 +98,7 @@ def _read_sheet(path: Place, key: Key) -> Ratings:
             raise UserError(f"{row.origin}: {item.id} is also at {origins[item.id]}. Each rater needs a file.")
         origins[item.id] = row.origin
         _require_same_text(row, item)
+        rater = rater or (row["rater"].casefold() if "rater" in row else "")
         ratings.update({(item.id, scale): _rating(row, scale) for scale in SCALES if row[scale]})
     if not ratings:
         raise UserError(f"{path} has no ratings. Was it saved after it was filled in?")
@@ -81,7 +106,7 @@ def _read_sheet(path: Place, key: Key) -> Ratings:
         logger.warning(
             "%s lacks a rating for %d of %d items, first for %s.", path, len(unrated), len(items), unrated[0]
         )
-    return ratings
+    return _Sheet(path, ratings, rater)
 
 
 def _rating(row: Row, scale: str) -> int:

@@ -3,10 +3,11 @@
 import csv
 import random
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from ceg_jax import storage
 from ceg_jax.errors import UserError
+from ceg_jax.evaluation.conditions import caveats, checked
 from ceg_jax.evaluation.systems import System
 from ceg_jax.evaluation.tables import spreadsheet_text
 from ceg_jax.storage import Place
@@ -38,6 +39,7 @@ class Key:
     items: tuple[Item, ...]
     seed: int
     is_sample: bool
+    caveats: dict[str, list[str]] = field(default_factory=dict)  # by system
 
 
 def draw_key(systems: Sequence[System], stories: int, seed: int) -> Key:
@@ -55,7 +57,8 @@ def draw_key(systems: Sequence[System], stories: int, seed: int) -> Key:
             # The word keeps a spreadsheet from reading the id as a number or a date.
             items.append(Item(f"item{len(items) + 1:04}", index + 1, context, ending, tuple(writers[ending])))
     names = tuple(system.name for system in systems)
-    return Key(names, tuple(items), seed, any(system.is_sample for system in systems))
+    marks = {system.name: caveats(system.conditions, min(stories, available)) for system in systems}
+    return Key(names, tuple(items), seed, any(system.is_sample for system in systems), marks)
 
 
 def write_sheet_and_key(key: Key, sheet_path: Place, key_path: Place) -> None:
@@ -74,12 +77,12 @@ def write_sheet_and_key(key: Key, sheet_path: Place, key_path: Place) -> None:
 
 
 def read_key(path: Place) -> Key:
-    stored = storage.read_versioned_json(path, KEY_FORMAT_VERSION)
-    try:
-        items = tuple(Item(**item | {"systems": tuple(item["systems"])}) for item in stored["items"])
-        return Key(tuple(stored["systems"]), items, stored["seed"], stored["is_sample"])
-    except (KeyError, TypeError) as error:
-        raise UserError(f"{path} is not a key that `ceg sheet` wrote.") from error
+    refusal = f"{path} is not a key that `ceg sheet` wrote"
+    key = checked(storage.read_versioned_json(path, KEY_FORMAT_VERSION), Key, refusal)
+    writers = {system for item in key.items for system in item.systems}
+    if not writers or sorted(writers) != sorted(key.systems) or len({item.id for item in key.items}) < len(key.items):
+        raise UserError(f"{refusal}: each item needs an id of its own, and the items' systems must be the key's.")
+    return key
 
 
 def _write_sheet(items: Sequence[Item], path: Place) -> None:

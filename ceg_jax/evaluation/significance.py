@@ -1,5 +1,6 @@
 """The paired bootstrap (Koehn, 2004). DISTINCT has none: a resample repeats endings, which lowers it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,8 +9,8 @@ import numpy as np
 from ceg_jax.errors import UserError
 
 RESAMPLES = 10_000
-FEW_STORIES = 30  # too few to resample
-FEW_STORIES_WARNING = f"With fewer than {FEW_STORIES} stories, the intervals and p-values are not to be trusted."
+FEW_STORIES = 30  # resampling fewer finds differences that are not there: one story would give p < 0.001
+FEW_STORIES_NOTE = f"Intervals and p-values need at least {FEW_STORIES} stories."
 TEST_COLUMNS = ("low", "high", "difference", "difference_low", "difference_high", "p")
 DIFFERENCE_TITLES = ("Difference", "95% interval", "p")
 _DRAWS_AT_ONCE = 1_000_000  # bounds the memory, whatever the number of stories
@@ -17,33 +18,37 @@ _DRAWS_AT_ONCE = 1_000_000  # bounds the memory, whatever the number of stories
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
-    """A value and its 95% percentile interval."""
+    """A value and its 95% percentile interval, which is NaN for too few stories."""
 
     value: float
-    low: float
-    high: float
+    low: float = math.nan
+    high: float = math.nan
 
     @property
     def with_margin(self) -> str:
-        return f"{self.value:.2f} ± {(self.high - self.low) / 2:.2f}"
+        return f"{self.value:.2f}" + ("" if math.isnan(self.low) else f" ± {(self.high - self.low) / 2:.2f}")
+
+    def interval(self, style: str) -> str:
+        return "" if math.isnan(self.low) else f"({self.low:{style}}, {self.high:{style}})"
 
 
 @dataclass(frozen=True, slots=True)
 class Tested:
     score: Estimate
     difference: Estimate  # from the baseline
-    p: float  # two-sided
+    p: float = math.nan  # two-sided
 
     @property
-    def figures(self) -> list[float]:
-        """Those of TEST_COLUMNS."""
+    def csv_cells(self) -> list[str]:
+        """Under TEST_COLUMNS."""
         gap = self.difference
-        return [self.score.low, self.score.high, gap.value, gap.low, gap.high, self.p]
+        figures = (self.score.low, self.score.high, gap.value, gap.low, gap.high, self.p)
+        return ["" if math.isnan(figure) else f"{figure:.4f}" for figure in figures]
 
     def difference_cells(self, digits: int = 2) -> list[str]:
         """Under DIFFERENCE_TITLES."""
-        value, low, high = (f"{figure:+.{digits}f}" for figure in self.figures[2:5])
-        return [value, f"({low}, {high})", "<0.001" if self.p < 0.001 else f"{self.p:.3f}"]
+        p = "" if math.isnan(self.p) else "<0.001" if self.p < 0.001 else f"{self.p:.3f}"
+        return [f"{self.difference.value:+.{digits}f}", self.difference.interval(f"+.{digits}f"), p]
 
 
 def baseline_place(names: Sequence[str], baseline: str | None) -> int:
@@ -62,6 +67,8 @@ def paired_bootstrap(
     A system's score is its runs' mean, and a resample draws its runs as well as the stories (Sellam et al., 2022).
     """
     scores = np.stack([scores_of(runs.sum(axis=1)).mean(axis=0) for runs in statistics])  # [systems, scores]
+    if statistics[0].shape[1] < FEW_STORIES:
+        return [list(map(Tested, map(Estimate, own), map(Estimate, own - scores[baseline]))) for own in scores]
     of_all_runs = scores_of(_resampled_sums(np.concatenate(statistics), seed))
     of_runs = np.split(of_all_runs, np.cumsum(list(map(len, statistics)))[:-1])
     generator = np.random.default_rng([seed, 1])

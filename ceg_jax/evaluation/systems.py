@@ -11,6 +11,7 @@ from ceg_jax.data.endings import read_prediction_lines, read_predictions
 from ceg_jax.data.preview import printable
 from ceg_jax.data.records import Prediction, Story
 from ceg_jax.errors import UserError
+from ceg_jax.evaluation.conditions import Conditions, read_conditions
 from ceg_jax.run_folder import FORMAT_VERSION
 from ceg_jax.storage import Place
 
@@ -50,6 +51,7 @@ class System:
     other_seeds: Sequence[Sequence[Prediction]] = ()  # `predictions` is the first seed's
     folders: Sequence[Place] = ()  # of each seed's evaluation; none for a file of the user's own
     available: int = 0  # the stories before --limit
+    conditions: Sequence[Conditions] = ()  # of each of `folders`
 
     @property
     def runs(self) -> list[Sequence[Prediction]]:
@@ -103,6 +105,7 @@ def read_systems(locations: Sequence[Location], data: Data | None, limit: int = 
             seeds[0][1],
             other_seeds=[system.predictions for _, system in seeds[1:]],
             folders=[folder for _, system in seeds for folder in system.folders],
+            conditions=[each for _, system in seeds for each in system.conditions],
         )
         for seeds in runs
     ]
@@ -150,8 +153,9 @@ def _read_system(location: Location, data: Data | None, limit: int) -> System:
         whole = read_prediction_lines(path, system=location.name)
         predictions, available = whole[: limit or None], len(whole)
     folders = [path.parent] if path.name == "predictions.jsonl" else []
-    is_sample = bool(data and data.is_sample) or _scored_on_sample(path)
-    return System(location.name, predictions, is_sample, folders=folders, available=available)
+    conditions = list(map(read_conditions, folders))
+    is_sample = bool(data and data.is_sample) or any(each.settings.sample for each in conditions)
+    return System(location.name, predictions, is_sample, folders=folders, available=available, conditions=conditions)
 
 
 def _endings_file(location: Location) -> Place:
@@ -165,14 +169,6 @@ def _endings_file(location: Location) -> Place:
     if (path / "predictions.jsonl").is_file():
         return path / "predictions.jsonl"
     raise UserError(f"{path} is neither a run nor an output of `ceg evaluate`: it has no predictions.jsonl.")
-
-
-def _scored_on_sample(predictions: Place) -> bool:
-    path = predictions.with_name("metrics.json")
-    match storage.read_json(path) if predictions.name == "predictions.jsonl" and path.is_file() else None:
-        case {"settings": {"sample": True}}:
-            return True
-    return False
 
 
 def _require_same_stories(first: str, expected: Sequence[Story], second: str, found: Sequence[Story]) -> None:

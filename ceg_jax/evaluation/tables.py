@@ -51,6 +51,12 @@ def render_table(header: Sequence[str], rows: Sequence[Sequence[str]], format: s
     raise UserError(f"There is no table format {format!r}. Choose from {', '.join(FORMATS)}.")
 
 
+def with_notes(header: Sequence[str], rows: Sequence[Sequence[str]]) -> tuple[list[str], list[list[str]]]:
+    """Each row ends with a note that the header lacks. The column is kept only if some row has one."""
+    end = None if any(row[-1] for row in rows) else -1
+    return [*header, "Note"][:end], [list(row[:end]) for row in rows]
+
+
 def render_note(note: str, format: str = "text") -> str:
     """Returns a line to print under a table. CSV has no place for one."""
     return {"text": printable(note), "markdown": f"- {_markdown_text(note)}", "latex": f"% {printable(note)}"}[format]

@@ -24,7 +24,7 @@ def ceg(ceg, monkeypatch, tmp_path):
 def write_output(ceg):
     """Story i is about owl i, and by default every story has the same gold ending."""
 
-    def write(name, endings, *, targets=None, sample=False, relations=(), first=0):
+    def write(name, endings, *, targets=None, sample=False, relations=(), first=0, settings=None, seen=None):
         folder = Path(name)
         folder.mkdir(parents=True)
         lines = [
@@ -40,7 +40,8 @@ def write_output(ceg):
             )
         ]
         (folder / "predictions.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-        metrics = {"stories": len(lines), "ending_loss": 0.123456, "settings": {"sample": sample}}
+        metrics = {"stories": len(lines), "ending_loss": 0.123456, "seen_in_training": seen}
+        metrics["settings"] = {"sample": sample} | (settings or {})
         (folder / "metrics.json").write_text(json.dumps(metrics))
         return folder
 
@@ -51,10 +52,10 @@ def write_output(ceg):
 def write_run(write_output):
     """With no endings, the run is unfinished."""
 
-    def write(name, endings=None, *, steps=5, **options):
+    def write(name, endings=None, *, steps=5, record=None, **options):
         folder = Path(name)
         (folder / "joint").mkdir(parents=True)
-        (folder / "config.json").write_text('{"format_version": 1}')
+        (folder / "config.json").write_text(json.dumps(record or {"format_version": 1}))
         lines = [{"step": n, "loss": 1 / n, "event_loss": None, "ending_loss": 1 / n} for n in range(1, steps + 1)]
         lines.append({"step": steps, "dev_bleu_1": 20.0})
         (folder / "joint" / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))

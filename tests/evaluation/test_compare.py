@@ -26,9 +26,9 @@ def write_stories(count):
 
 
 def test_runs_and_outputs_share_a_table_without_their_losses(ceg, write_run, write_output):
-    out = ceg("compare", write_run("runs/joint", [RIGHT] * 4), write_output("beams", [WRONG] * 4)).out
+    out = ceg("compare", write_run("runs/joint", [RIGHT] * 40), write_output("beams", [WRONG] * 40)).out
     lines = [" ".join(line.split()) for line in out.splitlines()]
-    assert "joint" + " 100.00 ± 0.00" * 4 + " 25.00" * 4 in lines
+    assert "joint" + " 100.00 ± 0.00" * 4 + " 2.50" * 4 in lines
     assert "beams BLEU-1 -100.00 (-100.00, -100.00) <0.001" in lines
     assert "loss" not in out
 
@@ -52,7 +52,7 @@ def test_the_test_is_paired_and_two_sided(ceg, write_output):
 
 
 def test_a_system_against_itself_has_p_of_one(ceg, write_output):
-    write_output("a", [RIGHT, WRONG, "It came late"] * 5)
+    write_output("a", [RIGHT, WRONG, "It came late"] * 10)
     row = rows(ceg("compare", "a", "a", "--format=csv"))["a (2)"]
     assert [float(row[f"bleu_{n}_p"]) for n in (1, 2, 3, 4)] == [1, 1, 1, 1]
 
@@ -123,7 +123,52 @@ def test_every_format_marks_sample_scores_and_published_figures(ceg, write_outpu
     lines = result.out.splitlines()
     assert "sample data" in next(line for line in lines if "ours" in line)
     assert "derived, not rerun" in next(line for line in lines if "CEG" in line and "26.9" in line)
-    assert "not the paper's full test set" in result.err
+    assert "1 story, not the paper's test set" in next(line for line in lines if "ours" in line)
+    assert "not comparable: a test set of 4,081" in next(line for line in lines if "CEG" in line and "26.9" in line)
+
+
+@pytest.mark.parametrize("format", ["text", "markdown", "csv", "latex", "html"])
+def test_every_row_of_a_system_that_may_know_the_endings_says_so(ceg, write_output, format):
+    write_output("fair", [WRONG] * 20, settings={"events": "generated"}, seen=0)
+    write_output("leaky", [RIGHT] * 20, settings={"events": "given"}, seen=12)
+    if format == "html":
+        ceg("report", "fair", "leaky", "--metrics=chrf", "--output=page.html")
+        lines = [row.partition("</tr>")[0] for row in Path("page.html").read_text().split("<tr")[1:]]
+    else:
+        lines = ceg("compare", "fair", "leaky", "--metrics=chrf", f"--format={format}").out.splitlines()
+    mark = "read given events, which may hold the ending; trained on 12 of these stories"
+    assert {("leaky" in line, mark in line) for line in lines} == {(True, True), (False, False)}
+
+
+def test_a_difference_from_an_unfair_baseline_says_so(ceg, write_output):
+    out = ceg("compare", write_output("a", [RIGHT], settings={"events": "given"}), write_output("b", [WRONG])).out
+    assert "a: read given events" in next(line for line in out.splitlines() if "-100.00" in line)
+
+
+@pytest.mark.parametrize(
+    ("seen", "limit", "count"), [(12, 20, "12"), (12, 15, "7 to 12"), (12, 5, "up to 5"), (20, 5, "5"), (None, 5, "")]
+)
+def test_a_limit_bounds_the_count_of_stories_seen_in_training(ceg, write_output, seen, limit, count):
+    result = ceg("compare", write_output("a", [RIGHT] * 20, seen=seen), f"--limit={limit}", "--format=csv")
+    assert rows(result)["a"]["note"] == (count and f"trained on {count} of these stories")
+
+
+@pytest.mark.parametrize(
+    "text", ["[]", '{"settings": 3}', '{"seen_in_training": "many"}', '{"settings": {"events": []}}']
+)
+def test_scores_of_the_wrong_shape_are_refused(ceg, write_output, text):
+    (write_output("a", [RIGHT]) / "metrics.json").write_text(text)
+    assert "metrics.json" in ceg("compare", "a", status=2).err
+
+
+@pytest.mark.parametrize("stories", [29, 30])
+def test_too_few_stories_get_no_interval_and_no_p_value(ceg, write_output, stories):
+    systems = write_output("a", [WRONG] * stories), write_output("b", [RIGHT] * stories)
+    row = rows(ceg("compare", *systems, "--format=csv"))["b"]
+    assert row["bleu_1_difference"] == "100.0000"
+    assert (row["bleu_1_low"], row["bleu_1_p"]) == (("100.0000", "0.0002") if stories == 30 else ("", ""))
+    out = ceg("compare", *systems).out
+    assert ("<0.001" in out) == ("±" in out) == (stories == 30) and "nan" not in out
 
 
 def test_a_source_with_splits_gives_its_test_stories(ceg):
@@ -138,6 +183,7 @@ def test_only_the_papers_test_set_goes_with_published_figures(ceg, shared, split
     result = ceg("compare", endings, f"--data={folder}", "--published", "--format=csv")
     assert ("not the paper's full test set" in result.err) == (split == "dev")
     assert (rows(result)["GRF"]["bleu_1"] == "26.0785") == (split == "test")
+    assert ("not comparable" in result.out) == (split == "dev")
 
 
 @pytest.mark.parametrize(
@@ -165,13 +211,13 @@ def test_the_commands_never_import_jax():
 
 
 def test_lowercase_endings_are_scored_both_ways_with_a_notice(ceg, write_output):
-    result = ceg("compare", write_output("a", [RIGHT.lower()] * 4), "--format=csv")
+    result = ceg("compare", write_output("a", [RIGHT.lower()] * 40), "--format=csv")
     assert [float(rows(result)["a"][key]) for key in ("bleu_1", "lowercase_bleu_1", "lowercase_bleu_1_low")] == [
         75,
         100,
         100,
     ]
-    assert "Read the lowercased scores" in result.err
+    assert rows(result)["a"]["note"] == "no capitals: read the lowercased scores"
     assert "System, lowercased" in ceg("compare", "a").out
 
 
@@ -190,10 +236,6 @@ def test_a_folder_of_seeds_is_one_system_whose_interval_covers_the_seeds(ceg, wr
     assert [float(row[key]) for key in ("seeds", "bleu_1", "bleu_1_low", "bleu_1_high")] == [2, 50, 0, 100]
     ceg("report", "ceg", "--output=page.html")
     assert "first seed" in (page := Path("page.html").read_text()) and RIGHT in page and WRONG not in page
-    for seed in (9, 10):
-        settings = {"seed": seed, "mesh.fsdp": seed, "joint.epochs": seed}
-        Path(f"ceg/seed-{seed}/config.json").write_text(json.dumps({"format_version": 2, "settings": settings}))
-    assert "but differ in joint.epochs.\n" in ceg("compare", "ceg").err
     write_run("ceg/seed-11")
     assert "only its curves" in ceg("report", "ceg", "--output=page.html").err
     assert "seed-11 has no test/metrics.json" in ceg("compare", "ceg", status=2).err

@@ -109,12 +109,13 @@ def test_perplexity_is_the_gold_endings_given_the_events_in_use(ceg, world, trai
 
 def test_perplexities_over_different_tokens_are_shown_but_not_tested(ceg, write_output):
     for name, vocabulary in (("a", 100), ("b", 100), ("words", 50)):
-        stories = [line["story"] for line in tiny.read_lines(write_output(name, ["Ant"] * 3) / "predictions.jsonl")]
+        stories = [line["story"] for line in tiny.read_lines(write_output(name, ["Ant"] * 30) / "predictions.jsonl")]
         lines = [{"story": story, "nats": 4.0, "tokens": 2, "vocabulary": vocabulary} for story in stories]
         tiny.write_lines(Path(name) / "likelihoods.jsonl", lines)
     rows = rows_of(ceg("compare", "a", "b", "words", "--metrics=perplexity", "--format=csv"))
     assert [float(row["ending_perplexity"]) for row in rows.values()] == pytest.approx([np.exp(2)] * 3, abs=1e-4)
     assert [row["ending_perplexity_p"] for row in rows.values()] == ["1.0000", "1.0000", ""]
+    assert "Perplexity is not comparable" in rows["words"]["note"]
 
 
 def test_an_unknown_metric_is_refused(ceg, write_output):

@@ -1,6 +1,7 @@
 """`ceg sheet` and `ceg ratings`. The ratings here are made up for the arithmetic."""
 
 import csv
+import json
 from pathlib import Path
 
 import numpy as np
@@ -29,8 +30,12 @@ def fill(name, ratings, *, edit=lambda rows: rows, delimiter=","):
     return name
 
 
+def signed(name):
+    return lambda rows: [[*rows[0], "Rater"], [*rows[1], name], *([*row, ""] for row in rows[2:])]
+
+
 def table(result):
-    return {name: cells for name, *cells in csv.reader(result.out.splitlines())}
+    return {name: cells[:2] for name, *cells in csv.reader(result.out.splitlines())}
 
 
 @pytest.fixture
@@ -98,7 +103,7 @@ def test_means_and_agreement_equal_a_worked_example(ceg, small_sheet):
         "Krippendorff's alpha": ["0.708", "1.000"],
         "Exact agreement": ["0.500", "1.000"],
     }
-    assert not result.err
+    assert "warning" not in result.err
 
 
 def test_alpha_equals_krippendorffs_published_example():
@@ -168,6 +173,55 @@ def test_the_wrong_files_are_refused(ceg, small_sheet):
     assert "not a key" in ceg("ratings", "ann.csv", "--key=config.json", status=2).err
 
 
+@pytest.mark.parametrize(
+    ("ratings", "options"),
+    [(ANN, {}), (ANN, {"delimiter": ";", "edit": lambda rows: [rows[0], *rows[:0:-1]]}), ({"Ant": "33"}, {})],
+)
+def test_a_copy_or_an_earlier_save_of_a_sheet_is_no_second_rater(ceg, small_sheet, ratings, options):
+    sheets = fill("ann.csv", ANN), fill("bob.csv", BOB), fill("copy.csv", ratings, **options)
+    assert "ann.csv and copy.csv hold the same" in ceg("ratings", *sheets, "--key=key.json", status=2).err
+
+
+def test_a_copy_with_a_correction_is_no_second_rater(ceg, write_output):
+    ratings = {f"Z{'z' * number}": f"{1 + number % 3}2" for number in range(30)}
+    ceg("sheet", write_output("a", list(ratings)), *FILES)
+    sheets = fill("ann.csv", ratings), fill("final.csv", ratings | {"Z": "32"})
+    assert "hold the same" in ceg("ratings", *sheets, "--key=key.json", status=2).err
+
+
+def test_raters_who_sign_their_sheets_may_agree_on_everything(ceg, small_sheet):
+    ann, bob = (fill(f"{name}.csv", ANN, edit=signed(name)) for name in ("Ann", "Bob"))
+    assert table(ceg("ratings", ann, bob, "--key=key.json", "--format=csv"))["Exact agreement"] == ["1.000", "1.000"]
+    again = fill("again.csv", BOB, edit=signed("ann"))
+    assert "name the same rater" in ceg("ratings", ann, again, "--key=key.json", status=2).err
+
+
+def test_raters_who_divide_a_sheet_may_agree_where_they_overlap(ceg, small_sheet):
+    halves = fill("ann.csv", {"Ant": "33", "Bat": "12"}), fill("bob.csv", {"Ant": "33", "Ape": "23", "Bee": "11"})
+    assert table(ceg("ratings", *halves, "--key=key.json", "--format=csv"))["Stories"] == ["2", "2"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda key: key.update(systems=[]),
+        lambda key: key.update(systems=[["a"], "b"]),
+        lambda key: key["items"][0].update(context=7),
+        lambda key: key["items"][0].update(systems=["c"]),
+        lambda key: key["items"].append(key["items"][0]),
+    ],
+)
+def test_a_key_of_the_wrong_shape_is_refused(ceg, small_sheet, change):
+    change(key := json.loads(Path("key.json").read_text()))
+    Path("key.json").write_text(json.dumps(key))
+    assert "not a key" in ceg("ratings", fill("ann.csv", ANN), "--key=key.json", status=2).err
+
+
+def test_the_ratings_of_a_system_that_read_given_events_say_so(ceg, write_output):
+    ceg("sheet", write_output("a", ["Ant"], settings={"events": "given"}), *FILES)
+    assert "read given events" in ceg("ratings", fill("ann.csv", ANN), "--key=key.json").out
+
+
 def test_ratings_are_tested_by_story_in_pairs(ceg, write_output):
     """Stories vary far more than the systems do, so only a paired test finds the margin of a fifth."""
     endings = {name: [f"Owl {name} slept: z{'z' * number}" for number in range(60)] for name in ("a", "b")}
@@ -176,8 +230,8 @@ def test_ratings_are_tested_by_story_in_pairs(ceg, write_output):
     ceg("sheet", "a", "b", *FILES)
     scores = {"a": np.tile([1, 3, 2], 20), "b": np.tile([1, 3, 2], 20) + np.isin(np.arange(60) % 15, [0, 2, 3])}
     ratings = {text: f"{score}3" for name in scores for text, score in zip(endings[name], scores[name], strict=True)}
-    sheets = fill("ann.csv", ratings), fill("bob.csv", ratings)
-    result = ceg("ratings", *sheets, "--key=key.json", "--baseline=a", "--format=csv")
+    sheets = [fill(f"{name}.csv", ratings, edit=signed(name)) for name in ("ann", "bob")]
+    result = ceg("ratings", *sheets, "--key=key.json", "--format=csv")
     _, row, *_ = csv.DictReader(result.out.splitlines())
     low, high, gap, gap_low, gap_high, p = (float(row[f"reasonableness_{column}"]) for column in TEST_COLUMNS)
     assert (high - low) / 2 == pytest.approx(1.96 * scores["b"].std() / 60**0.5, rel=0.1)

@@ -1,15 +1,12 @@
 """`ceg sweep`: a config's variants or a grid of settings, each with several seeds."""
 
 import argparse
-import logging
 from collections import defaultdict
 
 from ceg_jax.cli.data_flags import names, whole_number
 from ceg_jax.cli.launching import launch_all
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.tables import FORMATS, render_table
-
-log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,13 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ceg_jax.evaluation.metrics import SCORE_KEYS, score_title
-    from ceg_jax.evaluation.results import METRICS, SAMPLE_NOTICE
     from ceg_jax.experiments.grid import parse_grid
     from ceg_jax.experiments.sweep import plan_sweep, summarise
     from ceg_jax.pipeline.config import load_settings, parse_overrides, split_name, variants_of
     from ceg_jax.run_folder import RunFolder
-    from ceg_jax.storage import read_json
 
     overrides, grid = parse_overrides(args.overrides), parse_grid(args.grid)
     variants = args.variants or ([""] if grid else variants_of(args.config))
@@ -50,13 +44,11 @@ def run(args: argparse.Namespace) -> int:
 
     if (status := launch_all(launches)) is not None:
         return status
-    results = defaultdict(list)
+    runs = defaultdict(list)
     for launch in launches:
         if launch.variant:
-            results[launch.variant].append(read_json(RunFolder(launch.workdir).test / METRICS))
-    print(render_table(["Variant", "Seeds", *map(score_title, SCORE_KEYS)], summarise(results), args.format))
-    if any(run["settings"].get("sample") for runs in results.values() for run in runs):
-        log.warning(SAMPLE_NOTICE)
+            runs[launch.variant].append(launch.workdir)
+    print(render_table(*summarise(runs), args.format))
     return 0
 
 

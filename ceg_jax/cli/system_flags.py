@@ -1,11 +1,9 @@
 """The arguments that name systems and say how to compare them, shared by `compare`, `report` and `sheet`."""
 
 import argparse
-import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ceg_jax import storage
 from ceg_jax.cli.data_flags import add_data_flags, select_stories, whole_number
 from ceg_jax.cli.scoring_flags import add_scoring_flags, scoring_of
 from ceg_jax.data.preview import announce, counted
@@ -15,8 +13,6 @@ from ceg_jax.errors import UserError
 if TYPE_CHECKING:
     from ceg_jax.evaluation.comparison import Comparison
     from ceg_jax.evaluation.systems import Location, System
-
-log = logging.getLogger(__name__)
 
 
 def add_system_flags(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +42,7 @@ def compare_systems(args: argparse.Namespace, systems: "Sequence[System]") -> "C
 
 def select_systems(args: argparse.Namespace, locations: "Sequence[Location]", *, copy: bool = False) -> "list[System]":
     from ceg_jax.evaluation.systems import COPY_NAME, Data, copy_baseline, read_systems
+    from ceg_jax.experiments.seeds import require_seeds
 
     if args.split and not args.data:
         raise UserError("--split chooses among the stories of --data. A run or an output brings its own stories.")
@@ -57,18 +54,9 @@ def select_systems(args: argparse.Namespace, locations: "Sequence[Location]", *,
         data = Data(selection.stories, selection.available, selection.source.is_sample)
     systems = read_systems(locations, data, args.limit)
     for location in locations:
-        _warn_of_unlike_seeds(location)
+        require_seeds([run.path for run in location.runs])
     if systems and not data:
         first = systems[0].predictions[0]
         what = f"{counted(len(systems[0].predictions))} from {locations[0].path}"
         announce(what, Story(first.story, first.target, origin=systems[0].name))
     return [*systems, copy_baseline(systems[0])] if copy and systems else systems
-
-
-def _warn_of_unlike_seeds(location: "Location") -> None:
-    from ceg_jax.settings import is_harmless
-
-    records = [storage.read_json(run.path / "config.json").get("settings", {}) for run in location.runs if run.is_run]
-    keys = {key for record in records for key, value in record.items() if records[0].get(key, value) != value}
-    if unlike := sorted(key for key in keys if key != "seed" and not is_harmless(key)):
-        log.warning("The seeds of %s are scored as one system, but differ in %s.", location.path, ", ".join(unlike))

@@ -11,6 +11,7 @@ from ceg_jax.evaluation.report import render_report
 from ceg_jax.evaluation.systems import Location, read_systems
 from ceg_jax.evaluation.tables import render_table
 from ceg_jax.experiments.reproduction import PAPER, Work
+from ceg_jax.experiments.seeds import require_seeds
 from ceg_jax.run_folder import RunFolder
 from ceg_jax.storage import Place
 
@@ -34,6 +35,8 @@ def write_results(works: Sequence[Work], root: Place) -> str:
         if work.planned.variant
     }
     systems = dict(zip(places, read_systems(list(places.values()), None), strict=True))
+    for place in places.values():
+        require_seeds(place.seeds)
     tables = {}
     for number, (name, members) in enumerate(PAPER["tables"].items()):
         is_main, chosen = number == 0, [systems[member] for member in members if member in systems]

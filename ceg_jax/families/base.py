@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -143,6 +143,23 @@ class Family(ABC):
     @property
     def module(self) -> nn.Module:
         raise UserError("This model's family has no Flax module from a batch to its losses. Use Model.loss.")
+
+    # Telling apart the runs of a sweep.
+
+    @classmethod
+    def ignores(cls, values: Mapping[str, Any], labelled: bool) -> list[str]:
+        """The starts of keys that a run with these settings does not read. `labelled` stories come with events."""
+        return []
+
+    @classmethod
+    def effect_of(cls, key: str, inputs: "Inputs") -> Any:
+        """A key's value, in a form that is equal wherever the run would be the same."""
+        return inputs.settings.flat()[key]
+
+    @classmethod
+    def trains_on(cls, stage: str, inputs: "Inputs") -> Sequence[Any]:
+        """What the stage `teacher`, `endings` or `joint` learns from. Empty if the run has no such stage."""
+        return inputs.stories["train"] if stage == "joint" else ()
 
     # Sharing what `Plan.prepare` makes.
 

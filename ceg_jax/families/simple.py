@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -134,6 +134,18 @@ class SimpleFamily(Family):
                 f"joint.init has other sizes than the model.* keys give: {dataclasses.asdict(start.options)}."
             )
         return spec
+
+    @classmethod
+    def ignores(cls, values: Mapping[str, Any], labelled: bool) -> list[str]:
+        is_random = values["decode.samples"] or cls.for_writing is not SimpleFamily.for_writing
+        from_init = ["model.pretrained", "model.vocabulary", "model.word_vectors"] if values["joint.init"] else []
+        return from_init if is_random else [*from_init, "decode.seed"]
+
+    @classmethod
+    def effect_of(cls, key: str, inputs: Inputs) -> Any:
+        if key == "model.vocabulary":
+            return len(cls.create(inputs.settings.options, inputs.stories["train"]).tokenizer)
+        return super().effect_of(key, inputs)
 
     def describe(self) -> dict[str, Any]:
         return {"options": dataclasses.asdict(self.options), "dropout": self.dropout}

@@ -1,6 +1,8 @@
 """Everything that a run reads, checked before any weights load."""
 
+import functools
 import logging
+from collections.abc import Sequence
 
 from ceg_jax import storage
 from ceg_jax.data.fingerprints import fingerprint
@@ -22,11 +24,7 @@ def make_plan(settings: Settings, *, estimate: bool = False) -> Plan:
     if settings.unread:
         log.warning("%s does not read %s.", settings.model.family, ", ".join(settings.unread))
     source = read_stories(settings.data.stories, as_in_version_2=settings.began_in_version_2)
-    whole = {split: source.split(split) for split in SPLITS}
-    if settings.data.exclude_eval_stories and not settings.began_in_version_2:
-        whole["train"] = _without_held_out(source)
-    limits = (settings.data.max_train_stories, settings.data.max_dev_stories, settings.data.max_test_stories)
-    stories = {split: whole[split][: limit or None] for split, limit in zip(SPLITS, limits, strict=True)}
+    stories = chosen_stories(settings, source)
     for split in ("train", "test"):
         if not stories[split]:
             raise UserError(f"{source.name} has no {split} stories. Add more, or give a folder with its own splits.")
@@ -35,6 +33,16 @@ def make_plan(settings: Settings, *, estimate: bool = False) -> Plan:
     return family_named(settings.model.family).plan(Inputs(settings, source, stories), estimate=estimate)
 
 
+def chosen_stories(settings: Settings, source: StorySource) -> dict[str, Sequence[Story]]:
+    """Those that a run takes from each split."""
+    whole = {split: source.split(split) for split in SPLITS}
+    if settings.data.exclude_eval_stories and not settings.began_in_version_2:
+        whole["train"] = _without_held_out(source)
+    limits = (settings.data.max_train_stories, settings.data.max_dev_stories, settings.data.max_test_stories)
+    return {split: whole[split][: limit or None] for split, limit in zip(SPLITS, limits, strict=True)}
+
+
+@functools.lru_cache(maxsize=1)  # a sweep asks at each point of its grid
 def _without_held_out(source: StorySource) -> list[Story]:
     """All of dev and test are held out, whatever their caps: the model may be tested on more of them later."""
     held_out, train = HeldOut([*source.split("dev"), *source.split("test")]), source.split("train")

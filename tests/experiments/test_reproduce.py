@@ -10,6 +10,7 @@ import pytest
 from ceg_jax import UserError
 from ceg_jax.cli import launching, main
 from ceg_jax.experiments import machine
+from ceg_jax.experiments.paper_tables import write_results
 from ceg_jax.experiments.reproduction import PAPER, plan_reproduction
 from ceg_jax.experiments.roofline import Rates
 from tests import tiny
@@ -39,6 +40,26 @@ def test_a_mistake_is_refused(tmp_path, systems, overrides, message):
         plan_reproduction(systems, 1, overrides, tmp_path)
 
 
+def test_the_tables_say_that_a_few_stories_do_not_compare_and_take_no_copy_for_a_seed(tmp_path):
+    works = plan_reproduction(["seq2seq"], 2, {}, tmp_path)
+    for seed, launch in enumerate(works[0].launches):
+        settings = {"seed": seed, "decode.beams": 1, "decode.samples": 0}
+        files = {
+            "config.json": {"format_version": 3, "settings": settings},
+            "joint/metrics.jsonl": {"step": 1, "loss": 1, "stories": 4, "seconds": 1},
+            "test/predictions.jsonl": {"story": ["Al ran."], "target": "He won.", "ending": "He fell."},
+            "test/metrics.json": {},
+        }
+        for name, content in files.items():
+            tiny.write_lines(launch.workdir / name, [content])
+    shown = write_results(works, tmp_path)
+    for text in (shown, *(file.read_text() for file in (*tmp_path.glob("tables/main.*"), tmp_path / "report.html"))):
+        assert "1 story, not the paper" in text and "not comparable: a test set of 4,081 stories" in text
+    shutil.copy(*(launch.workdir / "config.json" for launch in works[0].launches))
+    with pytest.raises(UserError, match="same seed"):
+        write_results(works, tmp_path)
+
+
 @pytest.mark.long
 def test_it_says_the_cost_trains_every_family_continues_and_writes_the_tables(ceg, world, tmp_path, monkeypatch):
     calls = []
@@ -65,7 +86,10 @@ def test_it_says_the_cost_trains_every_family_continues_and_writes_the_tables(ce
     assert list(table("main.csv"))[:6] == ["CEG", "Seq2Seq", "IE+GA", "T-CVAE", "GPT-2", "GRF"]
     assert list(table("joint.csv")) == ["CEG", "CEG without joint training"]
     assert {row["Stories read"] for row in table("training.csv").values()} == {"8"}
-    assert "±" in (root / "tables/main.md").read_text() and "T-CVAE" in (root / "report.html").read_text()
+    assert (
+        "4 stories, not the paper's test set" in (root / "tables/main.md").read_text()
+        and "T-CVAE" in (root / "report.html").read_text()
+    )
     assert r"\input{joint}" in (root / "tables/all.tex").read_text()
 
     shutil.rmtree(root / "seq2seq/seed-44/test")

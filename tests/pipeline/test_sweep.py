@@ -6,6 +6,8 @@ import shlex
 import numpy as np
 import pytest
 
+from ceg_jax import UserError
+from ceg_jax.evaluation.metrics import SCORE_KEYS
 from ceg_jax.experiments import sweep
 from ceg_jax.experiments.sweep import summarise
 from ceg_jax.families.ceg.family import CegFamily
@@ -72,9 +74,34 @@ def test_a_labels_folder_keeps_the_name_that_version_1_gave_it():
     assert sweep._labels_name(changes, CegFamily) == f"labels-{digest[:8]}"
 
 
-def test_the_spread_is_the_sample_standard_deviation():
-    runs = [dict.fromkeys([f"{name}_{n}" for name in ("bleu", "distinct") for n in (1, 2, 3, 4)], x) for x in (1, 2, 6)]
-    assert [row[:3] for row in summarise({"a": runs, "b": runs[:1]})] == [["a", "3", "3.00 ± 2.65"], ["b", "1", "1.00"]]
+def finished(folder, score, *, seed=1, story="Al ran.", **metrics):
+    tiny.write_lines(folder / "config.json", [{"format_version": 3, "settings": {"seed": seed}}])
+    tiny.write_lines(folder / "test/predictions.jsonl", [{"story": [story], "target": "He won.", "ending": str(score)}])
+    tiny.write_lines(folder / "test/metrics.json", [dict.fromkeys(SCORE_KEYS, score) | metrics])
+    return folder
+
+
+def test_the_spread_is_the_sample_standard_deviation(tmp_path):
+    runs = [finished(tmp_path / str(score), score, seed=score) for score in (1, 2, 6)]
+    header, rows = summarise({"a": runs, "b": runs[:1]})
+    assert [row[:3] for row in rows] == [["a", "3", "3.00 ± 2.65"], ["b", "1", "1.00"]] and "Note" not in header
+
+
+def test_the_table_says_which_rows_do_not_compare(tmp_path):
+    first = finished(tmp_path / "a", 1)
+
+    def note(name, score, **options):
+        return summarise({"a": [first], name: [finished(tmp_path / name, score, **options)]})[1][1][-1]
+
+    assert note("twin", 1) == "the very same results as a"
+    assert note("other", 2, story="Bo ran.") == "not comparable: its own 1 story"
+    assert (
+        note("seen", 2, seen_in_training=1, settings={"sample": True}) == "trained on 1 of these stories; sample data"
+    )
+    with pytest.raises(UserError, match="same seed"):
+        summarise({"a": [first, tmp_path / "twin"]})
+    with pytest.raises(UserError, match="at bleu_1"):
+        note("damaged", 2, bleu_1="high")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """CEG as a family. Its teacher is a model of this family too."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ from jax.sharding import Mesh
 
 from ceg_jax.batching.batches import Division, stories_for_a_cpu
 from ceg_jax.data.labels import events_for, names_of
-from ceg_jax.data.records import Relation, Story
+from ceg_jax.data.records import KnowledgeRow, Relation, Story
 from ceg_jax.data.relations import keep_types, read_relations
 from ceg_jax.data.stories import StorySource
 from ceg_jax.decoding.devices import Devices
@@ -27,7 +28,7 @@ from ceg_jax.families.ceg.flops import training_flops
 from ceg_jax.families.ceg.model import CEG, losses, param_shapes
 from ceg_jax.families.ceg.packer import Batch, EventPacker
 from ceg_jax.families.ceg.pretrained import Pretrained
-from ceg_jax.families.ceg.sources import check_labelling_source, needs_teacher
+from ceg_jax.families.ceg.sources import check_labelling_source, needs_teacher, teachers_knowledge
 from ceg_jax.families.ceg.tokens import BartTokenizer
 from ceg_jax.families.registry import name_of
 from ceg_jax.families.saved import load_spec
@@ -37,7 +38,7 @@ from ceg_jax.nn.compute import Compute
 from ceg_jax.nn.loss import Term
 from ceg_jax.nn.tensors import Params
 from ceg_jax.run_folder import RunFolder
-from ceg_jax.settings import Settings
+from ceg_jax.settings import Settings, StageSettings
 from ceg_jax.storage import Place
 
 SHAPING_LABELS = (
@@ -166,6 +167,56 @@ class CegFamily(Family):
         return CEG(self.config)
 
     @classmethod
+    def ignores(cls, values: Mapping[str, Any], labelled: bool) -> list[str]:
+        has_events, stage_keys = values["model.memory"] != "none", StageSettings.__dataclass_fields__
+        ignored = [] if values["decode.samples"] else ["decode.seed"]
+        if not has_events:
+            ignored += ["model.relation", "model.event_", "data.max_events_per_story"]
+            ignored += ["decode.event_beams", "decode.release_positions"]
+        if not has_events or (labelled and not values["teacher.model"]):
+            ignored += ["model.inference_init"]
+        if not has_events or (labelled and values["model.inference_init"] != "teacher"):
+            ignored += ["teacher."]
+        if not has_events or labelled or values["teacher.model"]:
+            ignored += ["data.knowledge", *(f"teacher.{name}" for name in stage_keys)]
+        if values["joint.init"]:
+            ignored += ["endings."]
+        elif not values["endings.epochs"]:
+            ignored += [f"endings.{name}" for name in stage_keys if name != "epochs"]
+        return ignored
+
+    @classmethod
+    def effect_of(cls, key: str, inputs: Inputs) -> Any:
+        options, value = inputs.settings.options, super().effect_of(key, inputs)
+        relations = read_relations(options.relations)
+        kept = keep_types(relations, options.relation_types)
+        match key:
+            case "model.relations":
+                return relations
+            case "model.relation_types":
+                return kept
+            case "model.keep_events":
+                return min(value, len(kept) * max(len(story.context) for story in inputs.all_stories))
+            case "data.max_events_per_story":
+                most = len(relations) * max((len(story.context) for story in cls.trains_on("joint", inputs)), default=0)
+                return min(value or most, most)
+            case "model.dropout" if value is None and not inputs.settings.joint.init:
+                bart = Pretrained.open(options.pretrained).bart
+                return bart.dropout if bart.dropout == bart.attention_dropout == bart.activation_dropout else None
+        return value
+
+    @classmethod
+    def trains_on(cls, stage: str, inputs: Inputs) -> Sequence[Any]:
+        settings, stories = inputs.settings, inputs.stories["train"]
+        if stage == "joint":
+            return stories[: settings.data.max_labelled_stories or None]
+        if stage == "endings":
+            return stories if settings.endings.epochs and not settings.joint.init else ()
+        if settings.teacher.model or not needs_teacher(settings, inputs.source):
+            return ()
+        return _knowledge(settings.changed({"teacher.epochs": 1, "teacher.max_steps": 0}), inputs.source)
+
+    @classmethod
     def shapes_preparation(cls, key: str) -> bool:
         return key in (*SHAPING_LABELS, "decode.max_new_tokens") or key.startswith(("teacher.", "data."))
 
@@ -190,6 +241,11 @@ class CegFamily(Family):
 
 
 FAMILY = CegFamily
+
+
+@functools.lru_cache(maxsize=1)  # a grid over the teacher's steps asks at each of its points
+def _knowledge(settings: Settings, source: StorySource) -> list[KnowledgeRow]:
+    return teachers_knowledge(settings, source, read_relations(settings.options.relations))
 
 
 def load_ceg(folder: Place) -> CegFamily:

@@ -43,10 +43,10 @@ def chosen_stories(settings: Settings, source: StorySource) -> dict[str, Sequenc
 
 
 @functools.lru_cache(maxsize=1)  # a sweep asks at each point of its grid
-def _without_held_out(source: StorySource) -> list[Story]:
+def _without_held_out(source: StorySource) -> tuple[Story, ...]:
     """All of dev and test are held out, whatever their caps: the model may be tested on more of them later."""
     held_out, train = HeldOut([*source.split("dev"), *source.split("test")]), source.split("train")
-    kept = [story for story in train if not held_out.match(story)]
+    kept = tuple(story for story in train if not held_out.match(story))
     if train and not kept:
         raise UserError(
             f"Every training story of {source.name} is also a dev or test story, so none is left to train on. "

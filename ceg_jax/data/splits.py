@@ -15,7 +15,7 @@ SPLIT_FIELD = "split"  # a column, or a key of JSON Lines
 
 def completed(own: Splits) -> Splits:
     """Draws a missing dev or test split from train. No story ever leaves the source's own dev or test."""
-    splits = {name: list(own.get(name, ())) for name in SPLITS} | {"train": []}
+    splits = {name: list(own.get(name, ()) if name != "train" else ()) for name in SPLITS}
     for story in own.get("train", ()):
         splits["train" if (drawn := _drawn_split(story)) in own else drawn].append(story)
     return splits

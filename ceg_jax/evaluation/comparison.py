@@ -198,7 +198,8 @@ def notes(comparison: Comparison) -> list[str]:
         f"resamples of the stories, with seed {comparison.seed}."
     )
     return [
-        f"{counted(comparison.stories)}. {FEW_STORIES_NOTE if comparison.stories < FEW_STORIES else tests}",
+        f"{counted(comparison.stories)}. {tests}",
+        *([FEW_STORIES_NOTE] if comparison.stories < FEW_STORIES else []),
         *([seeds] if any(result.seeds > 1 for result in comparison.results) else []),
         *([f"A story has up to {comparison.references} references."] if comparison.references > 1 else []),
         *(column.note for column in comparison.further if column.note),
@@ -211,6 +212,8 @@ def warnings(comparison: Comparison) -> list[str]:
     found = []
     if comparison.is_sample:
         found.append("These scores are on the bundled sample's stories, and say nothing about quality on ROCStories.")
+    if comparison.stories < FEW_STORIES:
+        found.append(FEW_STORIES_NOTE)
     if comparison.published and comparison.references > 1:
         found.append("The published rows had one reference a story, so they are not comparable with the others.")
     if comparison.unlike_published:

@@ -1,6 +1,6 @@
 """The paired bootstrap (Koehn, 2004). DISTINCT has none: a resample repeats endings, which lowers it."""
 
-import math
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -9,8 +9,8 @@ import numpy as np
 from ceg_jax.errors import UserError
 
 RESAMPLES = 10_000
-FEW_STORIES = 30  # resampling fewer finds differences that are not there: one story would give p < 0.001
-FEW_STORIES_NOTE = f"Intervals and p-values need at least {FEW_STORIES} stories."
+FEW_STORIES = 30  # resampling fewer gives intervals that are too narrow
+FEW_STORIES_NOTE = f"With fewer than {FEW_STORIES} stories, the intervals and p-values are not to be trusted."
 TEST_COLUMNS = ("low", "high", "difference", "difference_low", "difference_high", "p")
 DIFFERENCE_TITLES = ("Difference", "95% interval", "p")
 _DRAWS_AT_ONCE = 1_000_000  # bounds the memory, whatever the number of stories
@@ -18,36 +18,36 @@ _DRAWS_AT_ONCE = 1_000_000  # bounds the memory, whatever the number of stories
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
-    """A value and its 95% percentile interval, which is NaN for too few stories."""
+    """A value and its 95% percentile interval."""
 
     value: float
-    low: float = math.nan
-    high: float = math.nan
+    low: float
+    high: float
 
     @property
     def with_margin(self) -> str:
-        return f"{self.value:.2f}" + ("" if math.isnan(self.low) else f" ± {(self.high - self.low) / 2:.2f}")
+        return f"{self.value:.2f} ± {(self.high - self.low) / 2:.2f}"
 
     def interval(self, style: str) -> str:
-        return "" if math.isnan(self.low) else f"({self.low:{style}}, {self.high:{style}})"
+        return f"({self.low:{style}}, {self.high:{style}})"
 
 
 @dataclass(frozen=True, slots=True)
 class Tested:
     score: Estimate
     difference: Estimate  # from the baseline
-    p: float = math.nan  # two-sided
+    p: float  # two-sided
 
     @property
     def csv_cells(self) -> list[str]:
         """Under TEST_COLUMNS."""
         gap = self.difference
         figures = (self.score.low, self.score.high, gap.value, gap.low, gap.high, self.p)
-        return ["" if math.isnan(figure) else f"{figure:.4f}" for figure in figures]
+        return [f"{figure:.4f}" for figure in figures]
 
     def difference_cells(self, digits: int = 2) -> list[str]:
         """Under DIFFERENCE_TITLES."""
-        p = "" if math.isnan(self.p) else "<0.001" if self.p < 0.001 else f"{self.p:.3f}"
+        p = "<0.001" if self.p < 0.001 else f"{self.p:.3f}"
         return [f"{self.difference.value:+.{digits}f}", self.difference.interval(f"+.{digits}f"), p]
 
 
@@ -67,8 +67,8 @@ def paired_bootstrap(
     A system's score is its runs' mean, and a resample draws its runs as well as the stories (Sellam et al., 2022).
     """
     scores = np.stack([scores_of(runs.sum(axis=1)).mean(axis=0) for runs in statistics])  # [systems, scores]
-    if statistics[0].shape[1] < FEW_STORIES:
-        return [list(map(Tested, map(Estimate, own), map(Estimate, own - scores[baseline]))) for own in scores]
+    # Two equal systems are ranked alike on all n stories with a chance of 2 in 2^n, so no p can be lower than that.
+    test = functools.partial(_test, 2.0 ** (1 - statistics[0].shape[1]))
     of_all_runs = scores_of(_resampled_sums(np.concatenate(statistics), seed))
     of_runs = np.split(of_all_runs, np.cumsum(list(map(len, statistics)))[:-1])
     generator = np.random.default_rng([seed, 1])
@@ -76,7 +76,7 @@ def paired_bootstrap(
         runs[generator.integers(len(runs), size=runs.shape[:2]), np.arange(RESAMPLES)].mean(axis=0) for runs in of_runs
     ]
     return [
-        list(map(_test, score, draws.T, score - scores[baseline], (draws - resampled[baseline]).T))
+        list(map(test, score, draws.T, score - scores[baseline], (draws - resampled[baseline]).T))
         for score, draws in zip(scores, resampled, strict=True)
     ]
 
@@ -95,11 +95,11 @@ def _resampled_sums(statistics: np.ndarray, seed: int) -> np.ndarray:
     return np.concatenate(sums, axis=1)
 
 
-def _test(score: float, scores: np.ndarray, difference: float, differences: np.ndarray) -> Tested:
+def _test(least_p: float, score: float, scores: np.ndarray, difference: float, differences: np.ndarray) -> Tested:
     # Ties count on both sides, so a system against itself has p = 1. Adding one keeps p above 0.
     differences = differences.round(9)  # sums of thirds miss a tie by rounding
     rarer_side = min(np.count_nonzero(differences <= 0), np.count_nonzero(differences >= 0))
-    p = min(1.0, 2 * (int(rarer_side) + 1) / (len(differences) + 1))
+    p = min(1.0, max(least_p, 2 * (int(rarer_side) + 1) / (len(differences) + 1)))
     return Tested(_estimate(score, scores), _estimate(difference, differences), p)
 
 

@@ -161,14 +161,11 @@ def test_scores_of_the_wrong_shape_are_refused(ceg, write_output, text):
     assert "metrics.json" in ceg("compare", "a", status=2).err
 
 
-@pytest.mark.parametrize("stories", [29, 30])
-def test_too_few_stories_get_no_interval_and_no_p_value(ceg, write_output, stories):
+@pytest.mark.parametrize(("stories", "p"), [(1, "1.0000"), (4, "0.1250"), (30, "0.0002")])
+def test_a_few_stories_give_no_lower_p_than_a_sign_test_could(ceg, write_output, stories, p):
     systems = write_output("a", [WRONG] * stories), write_output("b", [RIGHT] * stories)
-    row = rows(ceg("compare", *systems, "--format=csv"))["b"]
-    assert row["bleu_1_difference"] == "100.0000"
-    assert (row["bleu_1_low"], row["bleu_1_p"]) == (("100.0000", "0.0002") if stories == 30 else ("", ""))
-    out = ceg("compare", *systems).out
-    assert ("<0.001" in out) == ("±" in out) == (stories == 30) and "nan" not in out
+    assert rows(ceg("compare", *systems, "--format=csv"))["b"]["bleu_1_p"] == p
+    assert ("not to be trusted" in ceg("compare", *systems).out) == (stories < 30)
 
 
 def test_a_source_with_splits_gives_its_test_stories(ceg):

@@ -8,8 +8,16 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-_STOP = re.compile(r"""(?<![.!?…])(?P<mark>[.!?…]++)(?P<closers>["'\u201d\u2019»)\]]*+)\s+(?=\S)""")
-_QUOTATION = re.compile(r'(?<!\w)"(?=\S)[^"]*(?<=\S)"(?!\w)|\u201c[^\u201c\u201d]*\u201d')
+# Tokenised text sets its closers apart. A straight quotation mark that stands alone may open the next sentence.
+_CLOSER = r"""["'\u201d\u2019»)\]]|\s++(?:'['\u201d]|[\u201d\u2019»)\]]|(?i:-r[rs]b-))(?!\S)|\s++["']\s*+\Z"""
+_STOP = re.compile(rf"(?<![.!?…])(?P<mark>[.!?…]++)(?P<closers>(?:{_CLOSER})*+)\s+(?=\S)")
+_QUOTATION = re.compile(
+    r'(?:(?<!\w)"(?=\S)|(?<!\S)")[^"]*"(?!\w)|\u201c[^\u201c\u201d]*\u201d'
+    r"|(?:``|(?<!\S)'')[^`]*?''|`[^`]*? '(?!\S)"  # as the Penn Treebank writes them
+)
+_SPEECH_TAG = re.compile(
+    r"(?:[\w']+ ){0,3}(?:said|says|asks|cried|replied|(?:ask|shout|yell|scream|exclaim|answer|whisper|call)ed)\b"
+)
 _LAST_WORD = re.compile(r"[\w.'\u2019]*\Z")
 _FIRST_WORD = re.compile(r"\W{0,8}(\w*)(\.?)")
 _LETTERS_AND_DOTS = re.compile(r"(?:[^\W\d]\.)*[^\W\d]")  # "J", "U.S", "p.m"
@@ -36,9 +44,9 @@ _SENTENCE_STARTERS = _words(
 def split_sentences(text: str) -> tuple[str, ...]:
     """The sentences of English text, stripped. A quotation stays whole, however many sentences it holds."""
     quoted = {position for match in _QUOTATION.finditer(text) for position in range(match.start(), match.end())}
-    cuts = [
-        stop.end() for stop in _STOP.finditer(text) if stop.end("closers") not in quoted and _ends_sentence(text, stop)
-    ]
+    curled = _QUOTATION.sub(lambda match: f"\u201c{match[0][1:-1]}\u201d", text)  # so that each mark shows its side
+    stops = (stop for stop in _STOP.finditer(curled) if stop.end("closers") not in quoted)
+    cuts = [stop.end() for stop in stops if _ends_sentence(text, stop)]
     pieces = (text[start:end].strip() for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True))
     return tuple(filter(None, pieces))
 
@@ -53,6 +61,8 @@ def text_key(sentences: Iterable[str]) -> str:
 
 
 def _ends_sentence(text: str, stop: re.Match[str]) -> bool:
+    if stop["closers"] and text.islower():  # no capital can show where a sentence starts
+        return stop["mark"] == "." or not _SPEECH_TAG.match(text, stop.end())
     if stop["mark"] != "." or stop["closers"]:
         # '"Why?" he asked' and 'It was... odd' carry on. Text typed all in lower case still splits at a bare ! or ?.
         may_carry_on = stop["closers"] or stop["mark"][-1] in ".…"

@@ -40,8 +40,8 @@ def test_each_is_found_in_any_chunk():
 
 
 def test_an_overlong_event_is_skipped_with_its_own_story_before_any_is_shuffled(ceg, trained, tmp_path):
-    story = tiny.STORIES[2]
-    lines = [{"story": story.context, "origin_sentence": own} for own in ([LONG, "a", "b"], story.events, story.events)]
+    lines = [{"story": ["Ed sang."], "origin_sentence": [LONG, "a", "b"]}]
+    lines += [{"story": story.context, "origin_sentence": story.events} for story in tiny.STORIES[1:3]]
     flags = [f"--data={tiny.write_lines(tmp_path / 'stories.jsonl', lines)}", "--events=shuffled", "--skip_overlong"]
     status, output, _ = ceg("generate", f"--model={trained / 'model'}", *flags)
     assert status == 0 and output.startswith("Skipped") and output.count("Ending:") == 2

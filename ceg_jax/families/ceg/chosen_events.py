@@ -8,6 +8,7 @@ import numpy as np
 
 from ceg_jax.data.labels import events_for, names_of, refuse_doubtful_order
 from ceg_jax.data.records import Story
+from ceg_jax.data.sentences import text_key
 from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.errors import UserError
 from ceg_jax.families.ceg import texts
@@ -41,13 +42,11 @@ def cued_stories(
     """Checks all that was given before anything is written."""
     if choice == "none":
         return [_cued(story, ()) for story in stories]
-    if options.release_positions:
-        raise UserError(f"release_positions is a fault in writing events, so it does not go with {choice} ones.")
     if from_file:
         refuse_doubtful_order(stories, names_of(spec.label_relations))
     cued = [_cued(story, _own_events(story, spec, required=choice == "given")) for story in stories]
     if choice == "shuffled":
-        cued = [replace(cued[n], lender=cued[lender]) for n, lender in enumerate(_lenders(len(cued), options.seed))]
+        cued = [replace(cued[n], lender=cued[lender]) for n, lender in enumerate(_lenders(cued, options.seed))]
     texts.check_fit(((s.with_lent(s.lender.cues) if s.lender else s).text(spec) for s in cued), spec)
     return cued
 
@@ -68,9 +67,12 @@ def _own_events(story: Story, spec: "CegFamily", *, required: bool) -> Events:
     return (None,) * (len(story.context) * len(spec.relations))
 
 
-def _lenders(count: int, seed: int) -> list[int]:
-    """One ring through all the stories, so that none keeps its own."""
-    if count == 1:
-        raise UserError("Shuffled events are another story's, so they need at least two stories.")
-    ring = np.random.default_rng(seed).permutation(count)
-    return np.roll(ring, 1)[np.argsort(ring)].tolist()
+def _lenders(stories: Sequence[Story], seed: int) -> list[int]:
+    """One ring through the distinct contexts, so that no story gets its own events, even from a copy of itself."""
+    keys = [text_key(story.context) for story in stories]
+    places = {key: place for place, key in enumerate(keys)}
+    if len(places) == 1:
+        raise UserError("Shuffled events are another story's, so they need at least two stories that differ.")
+    ring = np.random.default_rng(seed).permutation(list(places.values())).tolist()
+    lenders = dict(zip(ring, np.roll(ring, 1).tolist(), strict=True))
+    return [lenders[places[key]] for key in keys]

@@ -146,10 +146,10 @@ class Settings:
 _GROUPS: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(Settings) if dataclasses.is_dataclass(f.type)}
 
 
-def decode_options(values: Mapping[str, Any]) -> DecodeOptions:
-    """From keywords, checked as the `decode.*` keys are."""
+def decode_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks keywords as the `decode.*` keys are checked."""
     kinds = {f"decode.{name}": kind for name, kind in typing.get_type_hints(DecodeOptions).items()}
-    return DecodeOptions(**{name: _checked(f"decode.{name}", value, kinds) for name, value in values.items()})
+    return {name: _checked(f"decode.{name}", value, kinds) for name, value in values.items()}
 
 
 def is_harmless(key: str) -> bool:

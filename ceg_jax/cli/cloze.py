@@ -4,7 +4,7 @@ import argparse
 
 from ceg_jax import storage
 from ceg_jax.cli.data_flags import whole_number
-from ceg_jax.cli.model_flags import add_decoding_flags, decode_options, open_model
+from ceg_jax.cli.model_flags import add_decoding_flags, open_model
 from ceg_jax.data.preview import announce, counted
 from ceg_jax.evaluation.tables import FORMATS, render_table
 
@@ -26,9 +26,9 @@ def run(args: argparse.Namespace) -> None:
     from ceg_jax.families.saved import load_params
     from ceg_jax.pipeline.cloze import check_cloze, cloze_accuracy
 
-    options, items = decode_options(args), read_cloze(args.data)[: args.limit or None]
+    items = read_cloze(args.data)[: args.limit or None]
     announce(f"{counted(len(items))} from {args.data}, each with two endings", items[0].story)
-    spec = open_model(args)
+    spec, options = open_model(args)
     check_cloze(items, spec)
     accuracies = cloze_accuracy(items, spec, load_params(storage.locate(args.model), spec), options)
     rows = [

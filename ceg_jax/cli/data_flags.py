@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from ceg_jax.data.preview import announce, counted
 from ceg_jax.data.records import Story
-from ceg_jax.decoding.options import GIVEN_CHOICES
 from ceg_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -34,10 +33,9 @@ def add_data_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
     parser.add_argument("--limit", type=whole_number, default=0, metavar="N", help="the first N stories (0 is all)")
 
 
-def select_stories(args: argparse.Namespace, *, with_endings: bool = True) -> Selection:
+def select_stories(args: argparse.Namespace, *, with_endings: bool = True, predicted: bool = False) -> Selection:
     from ceg_jax.data.stories import read_stories
 
-    predicted = getattr(args, "events", None) in GIVEN_CHOICES
     source = read_stories(args.data, with_endings=with_endings, predicted=predicted)
     split = args.split or ("test" if source.has_splits else "all")
     stories = source.split(split)

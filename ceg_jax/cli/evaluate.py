@@ -1,7 +1,6 @@
 """`ceg evaluate`, which is also evaluate.py."""
 
 import argparse
-import dataclasses
 import logging
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,12 +12,12 @@ from ceg_jax.cli.model_flags import (
     add_cluster_flags,
     add_decoding_flags,
     add_events_flag,
-    decode_options,
     open_model,
     other_way,
 )
-from ceg_jax.cli.scoring_flags import add_scoring_flags, scoring_of
+from ceg_jax.cli.scoring_flags import add_as_written_flag, add_scoring_flags, scoring_of
 from ceg_jax.data.records import Prediction
+from ceg_jax.decoding.options import GIVEN_CHOICES
 from ceg_jax.errors import UserError
 from ceg_jax.run_folder import require_outside_runs
 from ceg_jax.storage import Place
@@ -41,7 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="beams=4,length_penalty=2",
         help="also write the endings this way, from the same events, into a subfolder; may be repeated",
     )
-    add_events_flag(parser)
+    add_events_flag(parser, "generated")
+    add_as_written_flag(parser)
     add_scoring_flags(parser)
     add_decoding_flags(parser)
     add_cluster_flags(parser)
@@ -64,14 +64,15 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _score_predictions(args: argparse.Namespace, output: Place | None) -> dict[Place, dict[str, Any]]:
-    from ceg_jax.data.endings import prediction_line, read_predictions
+    from ceg_jax.data.endings import is_vouched_for, prediction_line, read_predictions
     from ceg_jax.evaluation.results import METRICS, PREDICTIONS
     from ceg_jax.pipeline import outputs
 
     selection, file = select_stories(args), storage.locate(args.predictions)
-    predictions = read_predictions(file, selection.stories, available=selection.available)
+    predictions = read_predictions(file, selection.stories, available=selection.available, as_written=args.as_written)
     metrics = scoring_of(args, selection.available).scores(predictions)
     metrics["settings"] = {"predictions": args.predictions} | _data_settings(args, selection)
+    metrics["settings"]["as_written"] = args.as_written or is_vouched_for(file)
     output = output or outputs.default_folder()
     if storage.is_same(output / PREDICTIONS, file):
         raise UserError(f"--output={output} would overwrite the predictions that are being scored. Choose another.")
@@ -82,18 +83,17 @@ def _score_predictions(args: argparse.Namespace, output: Place | None) -> dict[P
 
 
 def _score_model(args: argparse.Namespace, given: Place | None) -> dict[Place, dict[str, Any]]:
-    options = decode_options(args)
+    spec, options = open_model(args)
     ways = {"": options} | dict(other_way(options, text) for text in args.also)
-    spec = open_model(args)
 
     from ceg_jax import sharding
-    from ceg_jax.data.fingerprints import fingerprint, story_fingerprint
-    from ceg_jax.families.saved import load_params, weights_fingerprint
+    from ceg_jax.data.fingerprints import story_fingerprint
+    from ceg_jax.families.saved import load_params
     from ceg_jax.interrupts import Stopped, deferring_interrupts
     from ceg_jax.pipeline import outputs
     from ceg_jax.pipeline.testing import check_testable, score_model
 
-    selection, model = select_stories(args), storage.locate(args.model)
+    selection, model = select_stories(args, predicted=args.events in GIVEN_CHOICES), storage.locate(args.model)
     if spec.provenance.get("first_story", "") in map(story_fingerprint, selection.source.split(selection.split)):
         log.warning(
             "The model was trained on these stories of %s, so these scores flatter it. Try --split=test.", args.data
@@ -104,14 +104,9 @@ def _score_model(args: argparse.Namespace, given: Place | None) -> dict[Place, d
     scoring.targets([Prediction(story.context, story.ending, "") for story in stories])  # a wrong file shows now
     params = load_params(model, spec)
     settings = {"model": args.model} | _data_settings(args, selection)
-    settings |= {"dtype": args.dtype, "precision": args.precision, "events": args.events}
+    settings |= {"dtype": spec.compute.dtype, "precision": spec.compute.precision, "events": args.events}
 
-    # Named for all that shapes the endings, so that only the same evaluation continues it.
-    decoding = {way: dataclasses.replace(ways[way], batch_size=0) for way in ways}
-    shaping = [sharding.on_lead(lambda: weights_fingerprint(model)), repr((spec.describe(), spec.compute, decoding))]
-    if args.events != "generated":
-        shaping += [args.events, fingerprint((story.events, story.relations) for story in stories)]
-    draft = storage.DRAFT + fingerprint([*shaping, *map(story_fingerprint, selection.stories)])
+    draft = outputs.draft_name(model, spec, stories, ways, args.events)
     output = given or Path(sharding.on_lead(lambda: str(outputs.default_folder(draft))))
     with ExitStack() as stack:
         sharding.on_lead(lambda: stack.enter_context(outputs.lock(output)))

@@ -1,18 +1,20 @@
 """`ceg generate`."""
 
 import argparse
+import dataclasses
+import itertools
 import logging
-from collections.abc import Sequence
-from contextlib import nullcontext
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from ceg_jax import storage
 from ceg_jax.cli.data_flags import add_data_flags, select_stories
-from ceg_jax.cli.model_flags import add_decoding_flags, add_events_flag, decode_options, open_model
+from ceg_jax.cli.model_flags import add_decoding_flags, add_events_flag, open_model
 from ceg_jax.data.preview import announce, printable
 from ceg_jax.data.records import Prediction, Story
-from ceg_jax.decoding.options import GIVEN_CHOICES
+from ceg_jax.decoding.options import GIVEN_CHOICES, DecodeOptions
 from ceg_jax.errors import UserError
+from ceg_jax.storage import Place
 
 if TYPE_CHECKING:
     from ceg_jax.families.base import Family
@@ -29,14 +31,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--skip_overlong", action="store_true", help="give a story that is too long for the model an empty ending"
     )
-    add_events_flag(parser)
+    add_events_flag(parser, None)
     add_decoding_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from ceg_jax.data.endings import prediction_line
+    from ceg_jax.data.endings import has_predicted_events, prediction_line
     from ceg_jax.data.stories import story_from_text
-    from ceg_jax.evaluation.results import METRICS, PREDICTIONS, describe_story
+    from ceg_jax.evaluation.results import METRICS, describe_story
     from ceg_jax.run_folder import require_outside_runs
 
     if (args.story is None) == (args.data is None):
@@ -45,35 +47,46 @@ def run(args: argparse.Namespace) -> None:
         require_outside_runs(args.output)
         if storage.exists(args.output / METRICS):
             raise UserError(f"{args.output} holds an evaluation, whose predictions this would replace. Choose another.")
-    options = decode_options(args)
+    # A prediction's events are there to be edited. Labels can hold the ending, so they are read only when asked for.
+    predicted = args.events in GIVEN_CHOICES if args.events else bool(args.data) and has_predicted_events(args.data)
     if args.data:
-        stories = select_stories(args, with_endings=False).stories
+        all_stories = select_stories(args, with_endings=False, predicted=predicted).stories
     else:
-        stories = [story_from_text(args.story)]
-        announce("1 story from --story", stories[0])
-    spec = open_model(args)
+        all_stories = [story_from_text(args.story)]
+        announce("1 story from --story", all_stories[0])
+    spec, options = open_model(args)
 
     from ceg_jax.families.ceg.decoding.stories import EventGenerator
     from ceg_jax.families.generation import Generator
     from ceg_jax.families.saved import load_params
-    from ceg_jax.pipeline import outputs
+    from ceg_jax.pipeline.outputs import draft_name
 
-    skipped, all_stories = _skipped(args, spec, stories), stories
-    stories = [story for place, story in enumerate(all_stories) if place not in skipped]
-    if args.events == "generated" and spec.relations and any(story.events for story in stories):
-        log.warning("The events in %s are not read: the model infers its own. --events=given reads them.", args.data)
-    stories = spec.with_events(stories, args.events, options, from_file=True)
-    if args.explain and (args.events == "none" or not spec.relations):
+    events = args.events or ("given" if predicted and spec.relations else "generated")
+    if not args.events and spec.relations and any(story.events for story in all_stories):
+        log.info(
+            "The events in %s are %s.", args.data, "read" if predicted else "labels, which only --events=given reads"
+        )
+    skipped = _skipped(args, spec, all_stories, events)
+    kept = [story for place, story in enumerate(all_stories) if place not in skipped]
+    stories = spec.with_events(kept, events, options, from_file=True)
+    if args.explain and (events == "none" or not spec.relations):
         raise UserError(f"{args.model} reads no events, so there is nothing to explain.")
-    model = spec, load_params(storage.locate(args.model), spec), options, len(stories)
-    results = (
-        EventGenerator(*model).explained(stories)
-        if args.explain
-        else ((prediction, None) for prediction in Generator(*model).predictions(stories))
-    )
-    with outputs.lock(args.output) if args.output else nullcontext():
-        lines = []
-        for place, story in enumerate(all_stories):
+    model = storage.locate(args.model)
+    generator = (EventGenerator if args.explain else Generator)(spec, load_params(model, spec), options, len(stories))
+
+    def lines(rest: Sequence[Story]) -> Iterator[list[str]]:
+        """Prints each story as it is written."""
+        first = len(all_stories) - len(rest)
+        # It starts with a whole batch, so that every story has the same neighbours as in an unbroken run.
+        done = first - sum(place < first for place in skipped)
+        asked = stories[done - done % generator.batch_size :]
+        found = (
+            generator.explained(asked)
+            if isinstance(generator, EventGenerator)
+            else ((prediction, None) for prediction in generator.predictions(asked))
+        )
+        results = itertools.islice(found, done % generator.batch_size, None)
+        for place, story in enumerate(rest, first):
             if place in skipped:
                 prediction, drops = Prediction(story.context, story.ending, ""), None
                 shown = f"Skipped: {printable(story.origin)}"
@@ -81,21 +94,50 @@ def run(args: argparse.Namespace) -> None:
                 prediction, drops = next(results)
                 shown = describe_story(prediction, drops)
             print(shown, end="\n\n", flush=True)
-            if args.output:
-                lines.append(prediction_line(prediction, drops=drops, skipped=skipped.get(place)) + "\n")
+            yield [prediction_line(prediction, drops=drops, skipped=skipped.get(place))]
         next(results, None)  # so that its progress bar closes
-        if args.output:
-            outputs.put_results(args.output, {PREDICTIONS: "".join(lines).encode()})
+
+    if args.output:
+        settings = {"model": args.model, "dtype": spec.compute.dtype, "precision": spec.compute.precision}
+        settings |= {"events": events, "decode": dataclasses.asdict(options)}
+        draft = draft_name(model, spec, all_stories, {"": options}, events, "generate", args.explain)
+        _save(args.output / draft, all_stories, lines, settings)
+    else:
+        for _ in lines(all_stories):
+            pass
 
 
-def _skipped(args: argparse.Namespace, spec: "Family", stories: Sequence[Story]) -> dict[int, str]:
+def _save(
+    draft: Place,
+    stories: Sequence[Story],
+    lines: Callable[[Sequence[Story]], Iterator[list[str]]],
+    settings: dict[str, Any],
+) -> None:
+    """Continues any lines that the draft holds, and then moves it into the folder around it."""
+    from ceg_jax.data.endings import GENERATION
+    from ceg_jax.decoding.resumable import write_lines
+    from ceg_jax.evaluation.results import PREDICTIONS
+    from ceg_jax.interrupts import Stopped, deferring_interrupts
+    from ceg_jax.pipeline import outputs
+
+    with outputs.lock(draft.parent), deferring_interrupts():
+        try:
+            write_lines([draft / PREDICTIONS], stories, 1, lines)
+        except Stopped:
+            log.info("Stopped, with the work so far saved in %s. Run the same command again to continue.", draft.parent)
+            return
+        storage.write_json(draft / GENERATION, {"settings": settings})
+        outputs.finish(draft, [""])
+
+
+def _skipped(args: argparse.Namespace, spec: "Family", stories: Sequence[Story], events: str) -> dict[int, str]:
     """Why each is too long, by its place."""
     from ceg_jax.families.generation import check_contexts, overlong_stories
 
     def check(part: Sequence[Story]) -> None:
         check_contexts(spec, part)
-        if args.events in GIVEN_CHOICES and spec.relations and (own := [story for story in part if story.events]):
-            spec.with_events(own, "given", decode_options(args), from_file=True)
+        if events in GIVEN_CHOICES and spec.relations and (own := [story for story in part if story.events]):
+            spec.with_events(own, "given", DecodeOptions(), from_file=True)
 
     causes = overlong_stories(stories, check)
     if causes and (not args.skip_overlong or len(causes) == len(stories)):

@@ -8,44 +8,40 @@ from typing import TYPE_CHECKING, Any
 from ceg_jax import storage
 from ceg_jax.decoding.options import EVENT_CHOICES, DecodeOptions
 from ceg_jax.errors import UserError
-from ceg_jax.nn.compute import DTYPES, PRECISIONS, Compute
+from ceg_jax.nn.compute import DTYPES, PRECISIONS
 
 if TYPE_CHECKING:
     from ceg_jax.families.base import Family
+
+log = logging.getLogger(__name__)
 
 EVENT_OPTIONS = ("event_beams", "max_new_tokens", "batch_size", "release_positions")
 
 
 def add_decoding_flags(parser: argparse.ArgumentParser, *, events_only: bool = False) -> None:
-    group = parser.add_argument_group("decoding")
+    group = parser.add_argument_group(
+        "decoding", "The defaults are the model's own. Those in brackets are for a model that records none."
+    )
     for option in dataclasses.fields(DecodeOptions):
         if events_only and option.name not in EVENT_OPTIONS:
             continue
         name, help = f"--{option.name}", option.metadata["help"]
         if option.type is bool:
-            group.add_argument(name, action="store_true", help=help)
+            group.add_argument(name, action=argparse.BooleanOptionalAction, help=f"{help} (off)")
         else:
-            group.add_argument(
-                name, type=option.type, default=option.default, metavar="N", help=f"{help} (%(default)s)"
-            )
-    group.add_argument("--dtype", choices=DTYPES, default="float32", help="the type to compute in (%(default)s)")
-    group.add_argument(
-        "--precision", choices=PRECISIONS, default="default", help="JAX's matmul precision (%(default)s)"
-    )
+            group.add_argument(name, type=option.type, metavar="N", help=f"{help} ({option.default})")
+    group.add_argument("--dtype", choices=DTYPES, help="the type to compute in (float32)")
+    group.add_argument("--precision", choices=PRECISIONS, help="JAX's matmul precision (default)")
 
 
-def add_events_flag(parser: argparse.ArgumentParser) -> None:
+def add_events_flag(parser: argparse.ArgumentParser, default: str | None) -> None:
     parser.add_argument(
         "--events",
         choices=EVENT_CHOICES,
-        default="generated",
-        help="what the ending reads: the model's own events, the data's, another story's, or none (%(default)s)",
+        default=default,
+        help="what the ending reads: the model's own events, the data's, another story's, or none "
+        f"({default or 'given for a predictions.jsonl, otherwise generated'})",
     )
-
-
-def decode_options(args: argparse.Namespace) -> DecodeOptions:
-    names = [option.name for option in dataclasses.fields(DecodeOptions)]
-    return DecodeOptions(**{name: getattr(args, name) for name in names if name in args})
 
 
 def other_way(options: DecodeOptions, changes: str) -> tuple[str, DecodeOptions]:
@@ -56,18 +52,25 @@ def other_way(options: DecodeOptions, changes: str) -> tuple[str, DecodeOptions]
         values = {name: kinds[name](value) for name, value in pairs}
     except (KeyError, ValueError):
         raise UserError(f"--also={changes}: give NAME=NUMBER, with commas between, of {', '.join(kinds)}.") from None
-    return "-".join(f"{name}_{value}" for name, value in values.items()), dataclasses.replace(options, **values)
+    other = options.changed(values)
+    options.refuse_idle_changes(other)
+    return "-".join(f"{name}_{value}" for name, value in values.items()), other
 
 
-def open_model(args: argparse.Namespace) -> "Family":
-    """Starts JAX and reads all of --model but its weights."""
+def open_model(args: argparse.Namespace) -> "tuple[Family, DecodeOptions]":
+    """Starts JAX and reads all of --model but its weights. The flags change the model's own decoding settings."""
     from ceg_jax import sharding
-    from ceg_jax.families.saved import load_spec
+    from ceg_jax.families.own_decoding import load_for_decoding
 
-    spec = load_spec(storage.locate(args.model)).with_compute(Compute(args.dtype, args.precision))
+    spec, own = load_for_decoding(storage.locate(args.model), args.dtype, args.precision)
+    usual = dataclasses.asdict(DecodeOptions())
+    options = own.changed({name: value for name in usual if (value := getattr(args, name, None)) is not None})
+    own.refuse_idle_changes(options, *(other_way(options, text)[1] for text in getattr(args, "also", ())))
     start_jax(args)
     sharding.log_devices(sharding.make_mesh())
-    return spec
+    unusual = [f"{name}={value}" for name, value in vars(options).items() if name in args and value != usual[name]]
+    log.info("Decoding in %s with %s.", spec.compute.dtype, ", ".join(unusual) or "the paper's settings")
+    return spec, options
 
 
 def add_cluster_flags(parser: argparse.ArgumentParser) -> None:

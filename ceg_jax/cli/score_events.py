@@ -6,7 +6,7 @@ import logging
 
 from ceg_jax import storage
 from ceg_jax.cli.data_flags import whole_number
-from ceg_jax.cli.model_flags import add_decoding_flags, decode_options, open_model
+from ceg_jax.cli.model_flags import add_decoding_flags, open_model
 from ceg_jax.data.preview import announce, counted
 from ceg_jax.data.records import Story
 from ceg_jax.errors import UserError
@@ -36,12 +36,13 @@ def run(args: argparse.Namespace) -> None:
     from ceg_jax.families.ceg.key import answer_key, answerable, key_texts
     from ceg_jax.families.saved import load_params
 
-    options, key = decode_options(args), read_answer_key(args.key)[: args.limit or None]
+    key = read_answer_key(args.key)[: args.limit or None]
     what = f"{counted(len(key), 'item', 'items')} about {counted(len({item.story for item in key}))} from {args.key}"
     announce(what, Story(key[0].story, origin=key[0].origin))
     if args.output:
         storage.require_vacant(args.output)
-    spec = require_ceg(open_model(args), args.model)
+    opened, options = open_model(args)
+    spec = require_ceg(opened, args.model)
     items = answerable(key, spec)
     if not items:
         raise UserError(f"{args.model} can answer none of the key's items: it needs some of the paper's relations.")

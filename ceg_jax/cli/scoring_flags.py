@@ -33,13 +33,19 @@ def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_as_written_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--as_written", action="store_true", help="the special tokens, subword marks or indices in endings are meant"
+    )
+
+
 def scoring_of(args: argparse.Namespace, available: int | None, *, beside_jax: bool = False) -> "Scoring":
     from ceg_jax.evaluation.bertscore import BertScorer
     from ceg_jax.evaluation.results import Scoring
 
     device = "cpu" if beside_jax else None  # JAX holds most of a GPU's memory
     bert = BertScorer(args.bertscore_model, device) if BERTSCORE in args.metrics else None
-    return Scoring(args.metrics, args.references, available, bert)
+    return Scoring(args.metrics, args.references, available, bert, args.as_written)
 
 
 def _metrics(text: str) -> list[str]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ceg_jax import storage
 from ceg_jax.cli.data_flags import add_data_flags, select_stories, whole_number
-from ceg_jax.cli.scoring_flags import add_scoring_flags, scoring_of
+from ceg_jax.cli.scoring_flags import add_as_written_flag, add_scoring_flags, scoring_of
 from ceg_jax.data.preview import announce, counted
 from ceg_jax.data.records import Story
 from ceg_jax.errors import UserError
@@ -27,6 +27,7 @@ def add_system_flags(parser: argparse.ArgumentParser) -> None:
         help="a run, a folder of seeds, an output of `ceg evaluate`, or one ending a line (which needs --data)",
     )
     add_data_flags(parser, required=False)
+    add_as_written_flag(parser)
 
 
 def add_comparison_flags(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +56,7 @@ def select_systems(args: argparse.Namespace, locations: "Sequence[Location]", *,
     if args.data:
         selection = select_stories(args)
         data = Data(selection.stories, selection.available, selection.source.is_sample)
-    systems = read_systems(locations, data, args.limit)
+    systems = read_systems(locations, data, args.limit, args.as_written)
     for location in locations:
         _warn_of_unlike_seeds(location)
     if systems and not data:

@@ -2,14 +2,16 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ceg_jax import storage
 from ceg_jax.data import limits
-from ceg_jax.data.formats import Format, file_format
+from ceg_jax.data.formats import Format, file_format, place_of
 from ceg_jax.data.json_lines import read_records
-from ceg_jax.data.leftovers import leftovers
+from ceg_jax.data.leftovers import leftovers, refuse_leftovers
 from ceg_jax.data.lines import read_lines, tidy
 from ceg_jax.data.records import Prediction, Story
 from ceg_jax.data.sentences import text_key
@@ -19,15 +21,20 @@ from ceg_jax.storage import Place
 
 logger = logging.getLogger(__name__)
 
+GENERATION = "generation.json"  # the settings of `ceg generate`, beside its predictions
+
+# Some readers take these for line ends, and UTF-8 has no surrogates.
+_STAYS_ESCAPED = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
 
 def read_predictions(
-    path: Place, stories: Sequence[Story], *, available: int | None = None, system: str = ""
+    path: Place, stories: Sequence[Story], *, available: int | None = None, system: str = "", as_written: bool = False
 ) -> list[Prediction]:
     """One prediction for each story. Where `stories` are the first of `available`, a file of that many is cut too."""
-    return _reviewed(_aligned(path, stories, available), path, system)
+    return _reviewed(_aligned(path, stories, available, as_written), path, system, as_written)
 
 
-def _aligned(path: Place, stories: Sequence[Story], available: int | None) -> list[Prediction]:
+def _aligned(path: Place, stories: Sequence[Story], available: int | None, as_written: bool) -> list[Prediction]:
     counts = {len(stories), available or len(stories)}
     format = file_format(path)
     if format in (Format.TABLE, Format.PARQUET):  # its quotes and other columns would be scored as words
@@ -36,7 +43,7 @@ def _aligned(path: Place, stories: Sequence[Story], available: int | None) -> li
             "Save the endings as a .txt file, one a line, without quoting or a header."
         )
     if format is Format.JSON_LINES:
-        found = list(_predictions(path))
+        found = list(_predictions(path, as_written))
         if not min(counts) < len(found) < max(counts):  # each line names its story, so none can have shifted
             _check_count(path, len(found), counts)
         return [_paired(*entry, story) for entry, story in zip(found, stories, strict=False)]
@@ -44,22 +51,24 @@ def _aligned(path: Place, stories: Sequence[Story], available: int | None) -> li
     return [Prediction(story.context, story.ending, ending) for story, ending in endings]
 
 
-def read_prediction_lines(path: Place, *, system: str = "") -> list[Prediction]:
+def read_prediction_lines(path: Place, *, system: str = "", as_written: bool = False) -> list[Prediction]:
     """Predictions that bring their own stories."""
     if file_format(path) is not Format.JSON_LINES:
         raise UserError(f"{path} is read as one ending a line, so it needs its stories. Name them with --data.")
-    predictions = [prediction for prediction, _ in _predictions(path)]
+    predictions = [prediction for prediction, _ in _predictions(path, as_written)]
     if not predictions:
         raise UserError(f"{path} holds no predictions.")
-    return _reviewed(predictions, path, system)
+    return _reviewed(predictions, path, system, as_written)
 
 
-def read_targets(stories: Sequence[Story], files: Sequence[Place], available: int | None) -> list[list[str]]:
+def read_targets(
+    stories: Sequence[Story], files: Sequence[Place], available: int | None, as_written: bool
+) -> list[list[str]]:
     """Each story's gold ending, and its line in each file of further references, unless that is empty."""
-    further = [_aligned(file, stories, available) for file in files]
-    for file, found in zip(files, further, strict=True):
-        for warning in leftovers(str(file), found, may_be_empty=True):
-            logger.warning(warning)
+    further = [
+        _reviewed(_aligned(file, stories, available, as_written), file, "", as_written, may_be_empty=True)
+        for file in files
+    ]
     return [
         [story.ending or "", *(own.ending for own in others if own.ending.strip())]
         for story, *others in zip(stories, *further, strict=True)
@@ -70,11 +79,42 @@ def prediction_line(prediction: Prediction, **more: Any) -> str:
     """One line of predictions.jsonl, without a line end."""
     always = {name: getattr(prediction, name) for name in ("story", "target", "ending", "relations", "events")}
     sometimes = {name: getattr(prediction, name) for name in ("samples", "event_scores", "kept_events")} | more
-    return json.dumps(always | {name: value for name, value in sometimes.items() if value})
+    line = json.dumps(always | {name: value for name, value in sometimes.items() if value}, ensure_ascii=False)
+    return _STAYS_ESCAPED.sub(lambda match: f"\\u{ord(match[0]):04x}", line)
 
 
-def _predictions(path: Place) -> Iterator[tuple[Prediction, str]]:
+def is_vouched_for(path: Place) -> bool:
+    """Whether a record beside these endings says that a model of ours wrote them, or that they are meant."""
+    if path.name != "predictions.jsonl":
+        return False
+    folder = path.resolve().parent
+    of_run = [folder.parent / "config.json"] if folder.name == "test" else []
+    for record in (folder / "metrics.json", folder / GENERATION, *of_run):
+        match storage.read_json(record) if storage.exists(record) else None:
+            case {"settings": {"model": str()} | {"as_written": True}} | {"format_version": int()}:
+                return True
+    return False
+
+
+def has_predicted_events(source: str) -> bool:
+    """Whether --data names a file of predictions that have events."""
+    path = place_of(source)
+    if not storage.exists(path) or path.is_dir() or file_format(path) is not Format.JSON_LINES:
+        return False
+    return any(record.fields.get("events") for record in read_records(path))
+
+
+def _predictions(path: Place, as_written: bool) -> Iterator[tuple[Prediction, str]]:
+    is_limited = not is_vouched_for(path)
     for record in read_records(path):
+        if "skipped" in record and not (as_written or record.text("ending")):
+            raise UserError(
+                f"{record.origin}: this story was skipped, so it has no ending. Leave it out of the data, "
+                "or pass --as_written to score it as an empty ending."
+            )
+        for key in ("ending", "target"):
+            if is_limited and key in record:
+                limits.check_length(record.text(key), limits.MAX_EVENT_CHARACTERS, f"the {key}", record.origin)
         story = checked_sentences(record.texts("story"), record.origin)
         target = record.text("target") if "target" in record else None
         relations, events, samples = (
@@ -92,8 +132,13 @@ def _predictions(path: Place) -> Iterator[tuple[Prediction, str]]:
         yield Prediction(story, target, record.text("ending"), relations, events, samples, *chosen), record.origin
 
 
-def _reviewed(predictions: list[Prediction], path: Place, system: str) -> list[Prediction]:
-    for warning in leftovers(f"{system} ({path})" if system else str(path), predictions):
+def _reviewed(
+    predictions: list[Prediction], path: Place, system: str, as_written: bool, *, may_be_empty: bool = False
+) -> list[Prediction]:
+    name = f"{system} ({path})" if system else str(path)
+    if not (as_written or is_vouched_for(path)):
+        refuse_leftovers(name, predictions)
+    for warning in leftovers(name, predictions, may_be_empty=may_be_empty):
         logger.warning(warning)
     return predictions
 

@@ -1,6 +1,7 @@
 """The decoding settings: the config's `decode.*` keys and the commands' decoding flags."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ceg_jax.errors import UserError
@@ -48,3 +49,16 @@ class DecodeOptions:
                 )
         if self.samples and self.beams > 1:
             raise UserError("Endings are either sampled or searched for: set samples or beams, not both.")
+
+    def changed(self, values: Mapping[str, Any]) -> "DecodeOptions":
+        """Asking for beams ends sampling, and asking for samples ends the search."""
+        displaced: dict[str, Any] = {"samples": 0} if "beams" in values else {}
+        displaced |= {"beams": 1} if values.get("samples") else {}
+        return replace(self, **(displaced | dict(values)))
+
+    def refuse_idle_changes(self, *changed: "DecodeOptions") -> None:
+        """Refuses a change in the first that none of them reads, since equal scores would pass for a null result."""
+        for name, needed in (("length_penalty", "beams"), ("top_p", "samples"), ("temperature", "samples")):
+            is_read = any(other.beams > 1 if needed == "beams" else other.samples for other in changed)
+            if not is_read and getattr(changed[0], name) != getattr(self, name):
+                raise UserError(f"The decoding setting {name} would change nothing without {needed}. Set {needed} too.")

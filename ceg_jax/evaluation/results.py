@@ -32,12 +32,13 @@ class Scoring:
     references: Sequence[Place] = ()
     available: int | None = None  # stories before --limit, which a file of references may cover
     bert: BertScorer | None = None
+    as_written: bool = False  # whether leftovers in the references are meant
     _read: dict[tuple[Story, ...], list[list[str]]] = field(default_factory=dict)  # so that each file warns once
 
     def targets(self, lines: Sequence[Prediction]) -> list[list[str]]:
         stories = tuple(Story(line.story, line.target, origin=f"story {n}") for n, line in enumerate(lines, 1))
         if stories not in self._read:
-            self._read[stories] = read_targets(stories, self.references, self.available)
+            self._read[stories] = read_targets(stories, self.references, self.available, self.as_written)
         return self._read[stories]
 
     def measure(self, key: str, lines: Sequence[Prediction], targets: Sequence[Sequence[str]]) -> Measured:

@@ -88,9 +88,11 @@ def locate(arguments: Sequence[str]) -> list[Location]:
     return locations
 
 
-def read_systems(locations: Sequence[Location], data: Data | None, limit: int = 0) -> list[System]:
+def read_systems(
+    locations: Sequence[Location], data: Data | None, limit: int = 0, as_written: bool = False
+) -> list[System]:
     """Reads the first `limit` endings of each system, refusing systems whose stories differ."""
-    runs = [[(run, _read_system(run, data, limit)) for run in location.runs] for location in locations]
+    runs = [[(run, _read_system(run, data, limit, as_written)) for run in location.runs] for location in locations]
     told = [
         (str(run.path), [Story(line.story, line.target) for line in system.predictions])
         for seeds in runs
@@ -141,13 +143,15 @@ def _shortest_name(parts: tuple[str, ...], everyone: set[tuple[str, ...]]) -> st
     return Path(*parts[-length:]).as_posix()
 
 
-def _read_system(location: Location, data: Data | None, limit: int) -> System:
+def _read_system(location: Location, data: Data | None, limit: int, as_written: bool) -> System:
     path = _endings_file(location)
     if data:
-        predictions = read_predictions(path, data.stories, available=data.available, system=location.name)
+        predictions = read_predictions(
+            path, data.stories, available=data.available, system=location.name, as_written=as_written
+        )
         available = data.available
     else:
-        whole = read_prediction_lines(path, system=location.name)
+        whole = read_prediction_lines(path, system=location.name, as_written=as_written)
         predictions, available = whole[: limit or None], len(whole)
     folders = [path.parent] if path.name == "predictions.jsonl" else []
     is_sample = bool(data and data.is_sample) or _scored_on_sample(path)

@@ -25,10 +25,12 @@ CARD = "README.md"
 _NAME = r"\w[\w.-]*"
 
 
-def save_model(folder: Place, spec: Family, params: Params, training: dict[str, Any] | None = None) -> None:
-    """`training` says how these weights came about, if that is known."""
+def save_model(
+    folder: Place, spec: Family, params: Params, training: dict[str, Any] | None = None, **more: Any
+) -> None:
+    """`training` says how these weights came about, if that is known. `more` is added to model.json."""
     description = {"format_version": FORMAT_VERSION, "family": name_of(type(spec))}
-    description |= spec.describe() | {"provenance": spec.provenance, "training": training}
+    description |= spec.describe() | {"provenance": spec.provenance, "training": training} | more
     _require_finite(params, f"{folder} was not written")
     with storage.new_folder(folder) as draft:
         write_weights(draft / WEIGHTS, params)
@@ -53,8 +55,12 @@ def load_spec(folder: Place) -> Family:
         raise UserError(f"{folder / DESCRIPTION} is damaged: {error!r}.") from error
 
 
+def load_description(folder: Place) -> dict[str, Any]:
+    return storage.read_json(_found(folder) / DESCRIPTION)
+
+
 def load_training(folder: Place) -> dict[str, Any] | None:
-    return storage.read_json(_found(folder) / DESCRIPTION).get("training")
+    return load_description(folder).get("training")
 
 
 def load_params(folder: Place, spec: Family) -> Params:

@@ -1,9 +1,9 @@
 """A saved model, for a notebook or another training loop."""
 
 import os
-import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import flax.linen as nn
@@ -14,21 +14,25 @@ from upath import UPath
 from ceg_jax import storage
 from ceg_jax.data.records import Prediction, Relation, Story
 from ceg_jax.data.stories import story_from_text
+from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.errors import UserError, public
 from ceg_jax.families.base import Family
 from ceg_jax.families.generation import Generator, check_contexts
-from ceg_jax.families.saved import load_params, load_spec, load_training, save_model
-from ceg_jax.nn.compute import DTYPES, PRECISIONS, Compute
+from ceg_jax.families.own_decoding import decoding_record, load_for_decoding
+from ceg_jax.families.saved import load_params, load_training, save_model
+from ceg_jax.nn.compute import DTYPES, PRECISIONS
 from ceg_jax.nn.loss import Losses
 from ceg_jax.nn.tensors import Params
-from ceg_jax.settings import decode_options
+from ceg_jax.settings import decode_values
 
 
 class Model:
     """What `load_model` returns. `params` is an ordinary tree of arrays, which may be replaced."""
 
-    def __init__(self, spec: Family, params: Params, training: dict[str, Any] | None = None) -> None:
-        self._spec, self._training = spec, training
+    def __init__(
+        self, spec: Family, params: Params, training: dict[str, Any] | None = None, options: DecodeOptions | None = None
+    ) -> None:
+        self._spec, self._training, self._options = spec, training, options or DecodeOptions()
         self._loaded = list(map(weakref.ref, jax.tree.leaves(params))) if training else []
         self.params = params
 
@@ -42,16 +46,19 @@ class Model:
 
     @public
     def generate(
-        self, stories: str | Story | Sequence[str | Story], *, events: str = "generated", **decoding: Any
+        self, stories: str | Story | Sequence[str | Story], *, events: str | None = None, **decoding: Any
     ) -> list[Prediction]:
-        """One prediction for each story. A string is a whole context. The other keywords are the `decode.*` keys."""
-        options, parsed = decode_options(decoding), _stories(stories, texts_too=True)
+        """One prediction for each story. A string is a whole context. Other keywords change its `decode.*` keys."""
+        options, parsed = self._options.changed(decode_values(decoding)), _stories(stories, texts_too=True)
+        self._options.refuse_idle_changes(options)
         check_contexts(self._spec, parsed)
-        cued = self._spec.with_events(parsed, events, options)
-        if events == "generated" and any(story.events for story in parsed):
-            advice = 'the model infers its own, unless events="given"' if self.relations else "this model reads none"
-            warnings.warn(f"The stories' events are not read: {advice}.", stacklevel=2)
+        if events is None and self.relations and any(story.events for story in parsed):
+            events, parsed = "given", [story if story.events else self._to_infer(story) for story in parsed]
+        cued = self._spec.with_events(parsed, "generated" if events is None else events, options)
         return list(Generator(self._spec, self.params, options, len(cued)).predictions(cued))
+
+    def _to_infer(self, story: Story) -> Story:
+        return replace(story, events=(None,) * (len(story.context) * len(self.relations)), relations=None)
 
     @public
     def batch(self, stories: Sequence[Story]) -> Any:
@@ -73,16 +80,20 @@ class Model:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """The record of its training goes with it only while `params` are the arrays that were loaded."""
         is_unchanged = [id(array()) for array in self._loaded] == list(map(id, jax.tree.leaves(self.params)))
-        save_model(_place(folder), self._spec, self.params, self._training if is_unchanged else None)
+        if self._training and is_unchanged:
+            save_model(_place(folder), self._spec, self.params, self._training)
+        else:
+            decoding = decoding_record(self._spec.compute, self._options)
+            save_model(_place(folder), self._spec, self.params, decoding=decoding)
 
 
 @public
-def load_model(folder: str | os.PathLike[str], *, dtype: str = "float32", precision: str = "default") -> Model:
-    if dtype not in DTYPES or precision not in PRECISIONS:
+def load_model(folder: str | os.PathLike[str], *, dtype: str | None = None, precision: str | None = None) -> Model:
+    if dtype not in (None, *DTYPES) or precision not in (None, *PRECISIONS):
         raise UserError(f"dtype is one of {', '.join(DTYPES)}, and precision one of {', '.join(PRECISIONS)}.")
     place = _place(folder)
-    spec = load_spec(place).with_compute(Compute(dtype, precision))
-    return Model(spec, jax.device_put(load_params(place, spec)), load_training(place))
+    spec, options = load_for_decoding(place, dtype, precision)
+    return Model(spec, jax.device_put(load_params(place, spec)), load_training(place), options)
 
 
 def _stories(given: Any, *, texts_too: bool) -> list[Story]:

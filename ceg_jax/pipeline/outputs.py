@@ -1,19 +1,42 @@
 """An --output folder of results: one command writes it at a time, and no earlier result is lost."""
 
+import dataclasses
 import itertools
 import logging
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from ceg_jax import storage
+from ceg_jax import sharding, storage
+from ceg_jax.data.endings import GENERATION
+from ceg_jax.data.fingerprints import fingerprint, story_fingerprint
 from ceg_jax.data.likelihoods import LIKELIHOODS
+from ceg_jax.data.records import Story
+from ceg_jax.decoding.options import GIVEN_CHOICES, DecodeOptions
 from ceg_jax.evaluation.results import METRICS, PREDICTIONS
+from ceg_jax.families.base import Family
+from ceg_jax.families.saved import weights_fingerprint
 from ceg_jax.storage import Place
 
 log = logging.getLogger(__name__)
 
-FILES = (PREDICTIONS, LIKELIHOODS, METRICS)  # in the order of writing: scores mean that their endings are there
+# In the order of writing: a record means that its endings are there.
+FILES = (PREDICTIONS, LIKELIHOODS, GENERATION, METRICS)
+_SETTING = rf"(?:{'|'.join(option.name for option in dataclasses.fields(DecodeOptions))})_[-+.\de]+"
+_ALSO_FOLDER = re.compile(rf"{_SETTING}(?:-{_SETTING})*")
+
+
+def draft_name(
+    model: Place, spec: Family, stories: Sequence[Story], ways: Mapping[str, DecodeOptions], events: str, *more: object
+) -> str:
+    """Named for all that shapes the endings, so that only the same work continues it."""
+    decoding = {way: dataclasses.replace(ways[way], batch_size=0) for way in ways}
+    weights = sharding.on_lead(lambda: weights_fingerprint(model))
+    shaping = [weights, repr((spec.describe(), spec.tokenizer.checksum, spec.compute, decoding, events, more))]
+    if events in GIVEN_CHOICES:
+        shaping.append(fingerprint((story.events, story.relations) for story in stories))
+    return storage.DRAFT + fingerprint([*shaping, *map(story_fingerprint, stories)])
 
 
 def default_folder(draft: str | None = None) -> Path:
@@ -45,18 +68,29 @@ def finish(draft: Place, ways: Iterable[str]) -> None:
 
 
 def put_results(folder: Place, files: Mapping[str, bytes]) -> None:
-    """Earlier results that differ from these are kept in a subfolder."""
+    """Earlier results that differ from these are kept in a subfolder, with those that --also put beside them."""
     present, earlier = storage.names(folder), _results_in(folder)
-    if any(content != files.get(name) for name, content in earlier.items()):
+    if not earlier or any(content != files.get(name) for name, content in earlier.items()):
         aside = folder / next(name for n in itertools.count(1) if (name := f"replaced-{n}") not in present)
-        for name, content in earlier.items():
-            storage.write_bytes(aside / name, content)
-        log.warning("%s held other results. They are kept in %s.", folder, aside)
-        storage.remove(folder / METRICS)
-        storage.remove(folder / LIKELIHOODS)
+        moved = [_move_results(folder / way, aside / way) for way in present if _ALSO_FOLDER.fullmatch(way)]
+        if _move_results(folder, aside) or any(moved):
+            log.warning("%s held other results. They are kept in %s.", folder, aside)
     for name in FILES:
         if name in files:
             storage.write_bytes(folder / name, files[name])
+
+
+def _move_results(folder: Place, aside: Place) -> bool:
+    """Returns whether there were any. All are copied before the first is removed."""
+    results = _results_in(folder)
+    for name, content in results.items():
+        storage.write_bytes(aside / name, content)
+    for name in reversed(FILES):
+        if name in results:
+            storage.remove(folder / name)
+    if results and not storage.names(folder):
+        storage.remove(folder)
+    return bool(results)
 
 
 def _results_in(folder: Place) -> dict[str, bytes]:

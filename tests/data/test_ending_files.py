@@ -69,6 +69,19 @@ def test_written_predictions_read_back_identical(tmp_path):
     assert read_prediction_lines(path) == read_predictions(path, STORIES) == PREDICTIONS
 
 
+def test_predictions_are_written_readably_and_each_on_one_line():
+    line = prediction_line(Prediction(("Zoë woke.",), None, "Al\u2028sat\x85🙂"))
+    assert "Zoë" in line and "🙂" in line and len(line.splitlines()) == 1
+    assert json.loads(line)["ending"] == "Al\u2028sat\x85🙂"
+
+
+@pytest.mark.parametrize("key", ["ending", "target"])
+def test_the_limit_on_an_endings_length_holds_in_json_lines(tmp_path, key):
+    line = {"story": ["Al woke."], "target": "Al ate.", "ending": "Al sat."} | {key: "a" * 5001}
+    with pytest.raises(UserError, match=f"row 1: the {key} has 5,001 characters"):
+        read_prediction_lines(write(tmp_path, json.dumps(line), "theirs.jsonl"))
+
+
 def test_samples_are_written_only_when_there_are_some():
     keys = ["story", "target", "ending", "relations", "events"]
     assert [list(json.loads(prediction_line(each))) for each in PREDICTIONS[:2]] == [[*keys, "samples"], keys]

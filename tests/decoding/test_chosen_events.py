@@ -83,6 +83,35 @@ def test_shuffled_events_are_another_storys(model, stories):
     assert generate(model, stories, "shuffled", seed=3) != found
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_repeated_story_never_gets_its_own_events(model, seed):
+    ann, bo = tiny.STORIES[:2]
+    respelt = dataclasses.replace(ann, context=("ann baked bread .", "it burned ."))
+    found = generate(model, [ann, bo, ann, respelt], "shuffled", seed=seed)
+    assert [prediction.events for prediction in found] == [bo.events, ann.events, bo.events, bo.events]
+
+
+def test_python_reads_a_storys_events_unasked_and_infers_the_others(model):
+    edited = dataclasses.replace(tiny.STORIES[0], events=("gum",) * 6)
+    found = model.generate([edited, *BARE[1:]])
+    assert [prediction.events for prediction in found] == [story.events for story in (edited, *tiny.STORIES[1:])]
+
+
+def test_only_generate_reads_events_unasked_and_never_labels(ceg, trained, tmp_path):
+    story = tiny.STORIES[2]
+    for command, key, expected in [
+        ("generate", "events", ("gum",) * 3),
+        ("generate", "origin_sentence", story.events),
+        ("evaluate", "events", story.events),
+        ("evaluate", "origin_sentence", story.events),
+    ]:
+        line = {"story": story.context, "target": story.ending, key: ["gum"] * 3}
+        data, output = tiny.write_lines(tmp_path / "stories.jsonl", [line]), tmp_path / command / key
+        status, _, log = ceg(command, f"--model={trained}/model", f"--data={data}", f"--output={output}")
+        assert status == 0 and tuple(tiny.read_lines(output / "predictions.jsonl")[0]["events"]) == expected
+        assert command == "evaluate" or "warning" not in log
+
+
 def test_edited_predictions_are_input_to_both_commands(ceg, trained, tmp_path):
     lines = tiny.read_lines(trained / "test" / "predictions.jsonl")
     expected = [list(line["events"]) for line in lines]
@@ -111,7 +140,8 @@ def test_edited_predictions_are_input_to_both_commands(ceg, trained, tmp_path):
         (Story(("A.",), events=("a", "b")), {"events": "given"}, "found 2 events, but 1 sentences and 3 relations"),
         (Story(("A.",), events=("a",), relations=["wants"]), {"events": "given"}, "reads 'feels', which is nowhere"),
         (Story(("A.",), events=("a " * 99, "", "")), {"events": "given"}, "an event with its prompt has"),
-        (tiny.STORIES, {"events": "given", "release_positions": True}, "does not go with given"),
+        ([BARE[0], BARE[0]], {"events": "shuffled"}, "at least two stories that differ"),
+        (BARE, {"temperature": 0.5}, "would change nothing"),
         (BARE, {"beam": 2}, "Did you mean decode.beams"),
         (BARE, {"beams": [2]}, "must be a valid integer"),
         (None, {}, "must be a text or a Story, not NoneType"),

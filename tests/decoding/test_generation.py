@@ -68,12 +68,11 @@ def written(predictions):
 def test_the_gold_ending_and_the_labels_change_nothing_that_is_generated(model):
     changed = [dataclasses.replace(s, ending="Night fell.", events=("gum",) * len(s.events)) for s in tiny.STORIES]
     expected = [(story.ending, story.events, ()) for story in tiny.STORIES]
-    with pytest.warns(UserWarning, match="events are not read"):
-        assert written(model.generate(changed, max_new_tokens=CAP)) == expected
+    assert written(model.generate(changed, events="generated", max_new_tokens=CAP)) == expected
 
 
 def test_samples_depend_on_the_seed_and_not_on_the_neighbours(model):
-    sample = functools.partial(model.generate, max_new_tokens=CAP, samples=4, temperature=3.0)
+    sample = functools.partial(model.generate, events="generated", max_new_tokens=CAP, samples=4, temperature=3.0)
     first = sample(tiny.STORIES)
     assert written(sample(tiny.STORIES[::-1])) == written(first)[::-1]
     assert written(sample(tiny.STORIES, seed=1)) != written(first)

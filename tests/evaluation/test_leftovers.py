@@ -35,16 +35,32 @@ def test_the_gold_endings_score_100_without_a_warning(ceg, data, endings):
         ("eot", "a special token ('<|endoftext|>')"),
         ("special", "a special token ('</s>')"),
         ("index_tab", "a tab or a bar between fields"),
-        ("lower", "no capital letters"),
     ],
 )
-def test_leftovers_are_scored_as_written_and_named_with_their_system(ceg, name, seen):
-    path = FAULTS / f"leftovers/{name}.txt"
-    metrics, log = evaluate(ceg, path)
-    assert 45 < metrics["bleu_1"] < 80 and f"warning: {path}: 3 of 3 endings have {seen}" in log
-    log = ceg("report", f"good={FAULTS / 'leftovers/clean.txt'}", f"theirs={path}", STORIES, "--output=r.html").err
-    assert log.count("of 3 endings") == 1 and f"warning: theirs ({path}): 3 of 3 endings have {seen}" in log
+def test_every_command_refuses_leftovers_unless_they_are_meant(ceg, name, seen):
+    path, clean = FAULTS / f"leftovers/{name}.txt", FAULTS / "leftovers/clean.txt"
+    for command in [
+        ("evaluate", f"--predictions={clean}", f"--references={path}", "--output=references"),
+        ("compare", clean, f"--references={path}"),
+        ("compare", clean, path),
+        ("sheet", path, "--output=sheet.csv", "--key=key.json"),
+        ("report", clean, f"theirs={path}", "--output=r.html"),
+        ("evaluate", f"--predictions={path}", "--output=out"),
+    ]:
+        log = ceg(*command, STORIES, status=2).err
+        assert f"3 of 3 endings have {seen}" in log and path.name in log and "--as_written" in log
+        ceg(*command, STORIES, "--as_written")
+    assert 45 < json.loads(Path("out/metrics.json").read_text())["bleu_1"] < 80
     assert "theirs: 3 of 3 endings have" in Path("r.html").read_text(encoding="utf-8")
+    ceg("compare", "out")  # its record says that they are meant
+
+
+def write_in_form(form):
+    lines = ((FAULTS / f"leftovers/{name}.txt").read_text().splitlines() for name in ("stories", "clean"))
+    pairs = zip(*lines, strict=True)
+    text = "".join(form.format(story=story, ending=ending, lower=ending.lower()) + "\n" for story, ending in pairs)
+    Path("theirs.txt").write_text(text, encoding="utf-8")
+    return "theirs.txt"
 
 
 @pytest.mark.parametrize(
@@ -52,23 +68,63 @@ def test_leftovers_are_scored_as_written_and_named_with_their_system(ceg, name, 
     [
         ("1. {ending}", "a leading number or label"),
         ("0,{ending}", "a leading number or label"),
+        ("0,{lower}", "a leading number or label"),
+        ("0|{ending}", "a leading number or label"),
+        ("7 {ending} It\u2019s so.", "a leading number or label"),
+        ("314 1820 13", "a leading number or label"),
         ("Ending: {ending}", "a leading number or label"),
+        ("{ending} 17", "a trailing number"),
         ("['{ending}']", "quotes or brackets"),
         ("{ending} [SEP]", "a special token ('[SEP]')"),
+        ("[/INST] {ending}", "a special token"),
+        ("{ending} < / s >", "a special token"),
+        ("{ending}<0x0A>", "a special token"),
+        ("{ending} EOS", "a special token"),
         ("▁{ending}", "a mark of subword pieces"),
+        ("Sl##owly {ending}", "a mark of subword pieces"),
         ("{ending}\\n", "an escape"),
-        ("{ending} It\u2019s so.", "a curly quote"),
         ("\x1b[32m{ending}", "a control character"),
-        ("{ending:.20}", "no full stop"),
         ("{story}", "their whole context"),
+    ],
+)
+def test_other_leftovers_are_refused(ceg, form, seen):
+    assert seen in ceg("evaluate", f"--predictions={write_in_form(form)}", STORIES, status=2).err
+
+
+@pytest.mark.parametrize(
+    ("form", "seen"),
+    [
+        ("{ending} It\u2019s so.", "a curly quote"),
+        ("{ending:.20}", "no full stop"),
+        ("{lower}", "no capital letters"),
         ("", "are empty"),
     ],
 )
-def test_other_leftovers_are_named(ceg, form, seen):
-    lines = ((FAULTS / f"leftovers/{name}.txt").read_text().splitlines() for name in ("stories", "clean"))
-    text = "".join(form.format(story=story, ending=ending) + "\n" for story, ending in zip(*lines, strict=True))
-    Path("theirs.txt").write_text(text, encoding="utf-8")
-    assert seen in evaluate(ceg, "theirs.txt")[1]
+def test_a_systems_way_of_writing_is_scored_and_named(ceg, form, seen):
+    assert seen in evaluate(ceg, write_in_form(form))[1]
+
+
+@pytest.mark.parametrize("record", ["run", "metrics.json", "generation.json"])
+def test_what_our_own_models_wrote_is_scored_however_bad(ceg, write_run, write_output, record):
+    endings = ["<unk> <unk> @@ \ufffd", "a" * 6000]
+    if record == "run":
+        folder = write_run("ours", endings) / "test"
+    else:
+        folder = write_output("ours", endings)
+        ceg("compare", "ours", status=2)
+        (folder / "metrics.json").unlink()
+        (folder / record).write_text('{"settings": {"model": "runs/a/model"}}')
+    file = folder / "predictions.jsonl"
+    ceg("report", "ours", "--output=r.html")
+    ceg("evaluate", f"--predictions={file}", f"--data={file}", "--output=out")
+    ceg("compare", "ours", "out")
+
+
+def test_a_skipped_story_is_not_scored_as_an_empty_ending_unasked(ceg):
+    line = {"story": ["Al woke."], "target": "Al ate.", "ending": "", "skipped": "too long"}
+    Path("lines.jsonl").write_text(json.dumps(line))
+    assert "row 1: this story was skipped" in ceg("compare", "lines.jsonl", status=2).err
+    ceg("compare", "lines.jsonl", "--as_written")
 
 
 def test_what_the_stories_have_too_is_no_leftover(ceg):

@@ -58,7 +58,9 @@ def test_the_logged_loss_is_the_weighted_sum_of_the_logged_terms(family, run):
 def test_every_way_of_decoding_writes_what_it_learnt(family, run, dtype, decoding):
     if family == "grf" and "samples" in decoding:  # its concepts' scores are bounded, so it is never sure of one
         decoding = decoding | {"temperature": 0.02}
-    found = load_model(run / "model", dtype=dtype).generate(tiny.STORIES, max_new_tokens=12, **decoding)
+    found = load_model(run / "model", dtype=dtype).generate(
+        tiny.STORIES, events="generated", max_new_tokens=12, **decoding
+    )
     assert [prediction.ending for prediction in found] == ENDINGS
     assert {len(prediction.samples) for prediction in found} == {decoding.get("samples", 0)}
 

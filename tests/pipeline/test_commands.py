@@ -42,7 +42,7 @@ def test_evaluate_writes_what_the_runs_own_test_wrote_and_the_losses(ceg, world,
 def test_also_gives_the_endings_that_each_setting_gives_alone(ceg, world, trained, tmp_path):
     common = [f"--model={trained / 'model'}", f"--data={world.root / 'stories'}", f"--output={tmp_path}", CAP]
     assert ceg("evaluate", *common, "--also=samples=4,temperature=3")[0] == 0
-    alone = load_model(trained / "model").generate(tiny.STORIES, max_new_tokens=12, samples=4, temperature=3.0)
+    alone = load_model(trained / "model").generate(tiny.STORIES, events="generated", samples=4, temperature=3.0)
     sampled = tiny.read_lines(tmp_path / "samples_4-temperature_3.0" / "predictions.jsonl")
     assert [(line["ending"], tuple(line["samples"])) for line in sampled] == [(p.ending, p.samples) for p in alone]
     assert (tmp_path / "predictions.jsonl").read_text() == (trained / "test" / "predictions.jsonl").read_text()

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from ceg_jax import storage
+from ceg_jax.families import generation
 from ceg_jax.pipeline import outputs, testing
 from tests import tiny
 
@@ -95,3 +96,29 @@ def test_generate_keeps_earlier_predictions_aside(ceg, trained, output):
         assert ceg("generate", f"--model={trained / 'model'}", *flags)[0] == 0
     stories = [tiny.read_lines(folder / "predictions.jsonl")[0]["story"] for folder in (output / "replaced-1", output)]
     assert stories == [["Cy found a coin."], ["Ann baked bread."]]
+
+
+def test_generate_continues_after_a_stop(ceg, trained, output, tmp_path, monkeypatch):
+    lines = [{"story": story.context} for story in tiny.STORIES]
+    data = tiny.write_lines(tmp_path / "stories.jsonl", [{"story": ["On and on " * 40 + "it went."]}, *lines])
+    command = ["generate", f"--model={trained / 'model'}", f"--data={data}", "--batch_size=2", "--skip_overlong"]
+    with monkeypatch.context() as patch:
+        patch.setattr(generation, "stop_requested", iter([False, True]).__next__)
+        status, printed, log = ceg(*command, f"--output={output}")
+    assert (status, printed.count("Ending:")) == (0, 2) and "Run the same command again" in log
+    assert not storage.exists(output / "predictions.jsonl")
+    assert ceg(*command, f"--output={output}", "--max_new_tokens=2")[1].count("Ending:") == 4  # other work
+    assert ceg(*command, f"--output={output}")[1].count("Ending:") == 2
+    endings = [line["ending"] for line in tiny.read_lines(output / "predictions.jsonl")]
+    assert endings == ["", *(story.ending for story in tiny.STORIES)]
+    assert set(storage.names(output)) - {".lock"} == {"predictions.jsonl", "generation.json", "replaced-1"}
+
+
+def test_a_subfolder_of_also_goes_aside_with_the_results_that_it_belongs_to(ceg, evaluate, output):
+    assert ceg(*evaluate, f"--output={output}", "--also=samples=4,temperature=3")[0] == 0
+    first = results(output / ALSO)
+    storage.write_bytes(output / "mine" / "metrics.json", b"{}")
+    assert ceg(*evaluate, f"--output={output}")[0] == 0 and results(output / ALSO) == first
+    assert ceg(*evaluate, f"--output={output}", "--split=dev")[0] == 0
+    assert results(output / "replaced-1" / ALSO) == first
+    assert ALSO not in storage.names(output) and storage.exists(output / "mine" / "metrics.json")

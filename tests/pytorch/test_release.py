@@ -47,7 +47,9 @@ def test_the_releases_losses_and_gradient_norms_are_reproduced(reference, import
 def test_the_releases_greedy_outputs_are_reproduced_string_for_string(reference, imported, memory, fault):
     stories = read_stories(str(reference / "stories.jsonl")).split("all")
     expected = json.loads((reference / "expected.json").read_text())[memory]["greedy" + "_with_position_fault" * fault]
-    found = load_model(imported / memory).generate(stories, release_positions=fault, batch_size=len(stories))
+    found = load_model(imported / memory).generate(
+        stories, events="generated", release_positions=fault, batch_size=len(stories)
+    )
     assert [(p.ending, list(p.events)) for p in found] == [(e["ending"], e.get("events") or []) for e in expected]
 
 

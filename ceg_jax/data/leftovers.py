@@ -11,7 +11,7 @@ from ceg_jax.errors import UserError
 _CURLY = "a curly quote that the stories lack"
 # One ending is enough to show these.
 _MARKS = {
-    "a special token": r"</?\w*[A-Za-z_]\w*>|<\|[\w-]+\|>|< (?:/ )?(?:s|unk|pad|[bes]os) >|\[/?[A-Z]{3,}\]"
+    "a special token": r"</?\w+>|<\|[\w-]+\|>|< (?:/ )?(?:s|unk|pad|[bes]os) >|\[/?[A-Z]{3,}\]"
     r"|\[(?:[bes]os|unk|pad|sep|cls|unused\d+)\]|\b_?(?:EOS|UNK)\b|\b_(?:PAD|GO)\b|\b__[a-z]+__",
     "a mark of subword pieces": r"@@|[ĠĊ▁\uffed]|(?<!#)##\w+",
     "a tab or a bar between fields": r"\t|\|\|\|",

@@ -46,7 +46,8 @@ def split_sentences(text: str) -> tuple[str, ...]:
     quoted = {position for match in _QUOTATION.finditer(text) for position in range(match.start(), match.end())}
     curled = _QUOTATION.sub(lambda match: f"\u201c{match[0][1:-1]}\u201d", text)  # so that each mark shows its side
     stops = (stop for stop in _STOP.finditer(curled) if stop.end("closers") not in quoted)
-    cuts = [stop.end() for stop in stops if _ends_sentence(text, stop)]
+    is_lower = text.islower()
+    cuts = [stop.end() for stop in stops if _ends_sentence(text, stop, is_lower)]
     pieces = (text[start:end].strip() for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True))
     return tuple(filter(None, pieces))
 
@@ -60,8 +61,8 @@ def text_key(sentences: Iterable[str]) -> str:
     return _NOT_ALPHANUMERIC.sub("", unicodedata.normalize("NFKD", "".join(sentences)).casefold())
 
 
-def _ends_sentence(text: str, stop: re.Match[str]) -> bool:
-    if stop["closers"] and text.islower():  # no capital can show where a sentence starts
+def _ends_sentence(text: str, stop: re.Match[str], is_lower: bool) -> bool:
+    if stop["closers"] and is_lower:  # no capital can show where a sentence starts
         return stop["mark"] == "." or not _SPEECH_TAG.match(text, stop.end())
     if stop["mark"] != "." or stop["closers"]:
         # '"Why?" he asked' and 'It was... odd' carry on. Text typed all in lower case still splits at a bare ! or ?.

@@ -1,4 +1,4 @@
-"""How a system was tested, from its metrics.json, and what a table must say beside its scores."""
+"""How a system was tested, from the record beside its endings, and what a table must say beside its scores."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, Field, JsonValue, TypeAdapter, ValidationError
 
 from ceg_jax import storage
+from ceg_jax.data.endings import GENERATION
 from ceg_jax.errors import UserError
 from ceg_jax.storage import Place
 
@@ -36,8 +37,8 @@ class Conditions(BaseModel):
 
 
 def read_conditions(folder: Place) -> Conditions:
-    file = folder / "metrics.json"
-    if not storage.exists(file):
+    file = next(filter(storage.exists, (folder / "metrics.json", folder / GENERATION)), None)
+    if not file:
         return Conditions()
     return checked(storage.read_json(file), Conditions, f"{file} is not the scores of an evaluation")
 

@@ -28,11 +28,19 @@ _NAME = r"\w[\w.-]*"
 
 
 def save_model(
-    folder: Place, spec: Family, params: Params, training: dict[str, Any] | None = None, seen: Set[str] | None = None
+    folder: Place,
+    spec: Family,
+    params: Params,
+    training: dict[str, Any] | None = None,
+    seen: Set[str] | None = None,
+    **more: Any,
 ) -> None:
-    """`training` says how these weights came about, and `seen` has the digests of their stories, if that is known."""
+    """`training` says how these weights came about, and `seen` has the digests of their stories, if that is known.
+
+    `more` is added to model.json.
+    """
     description = {"format_version": FORMAT_VERSION, "family": name_of(type(spec))}
-    description |= spec.describe() | {"provenance": spec.provenance, "training": training}
+    description |= spec.describe() | {"provenance": spec.provenance, "training": training} | more
     _require_finite(params, f"{folder} was not written")
     with storage.new_folder(folder) as draft:
         write_weights(draft / WEIGHTS, params)
@@ -59,8 +67,12 @@ def load_spec(folder: Place) -> Family:
         raise UserError(f"{folder / DESCRIPTION} is damaged: {error!r}.") from error
 
 
+def load_description(folder: Place) -> dict[str, Any]:
+    return storage.read_json(_found(folder) / DESCRIPTION)
+
+
 def load_training(folder: Place) -> dict[str, Any] | None:
-    return storage.read_json(_found(folder) / DESCRIPTION).get("training")
+    return load_description(folder).get("training")
 
 
 def load_seen(folder: Place) -> frozenset[str] | None:

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from ceg_jax import UserError
+from ceg_jax import UserError, load_model
+from ceg_jax.families.saved import load_seen
 from ceg_jax.pipeline.config import load_settings, parse_overrides
 from ceg_jax.pipeline.plan import make_plan
 from tests import tiny
@@ -56,3 +57,18 @@ def test_a_model_has_seen_what_the_one_that_it_started_from_saw(ceg, world, trai
     changes = {"joint.init": trained / "model", "data.max_train_stories": 1, "joint.max_steps": 1}
     assert ceg(*world.train_joint(tmp_path, changes))[0] == 0
     assert json.loads((tmp_path / "test" / "metrics.json").read_text())["seen_in_training"] == 4
+
+
+def test_endings_from_given_events_stay_marked_when_they_are_scored_again(ceg, trained, world, tmp_path):
+    data = f"--data={world.root / 'labelled'}"
+    for command in ("evaluate", "generate"):
+        first, again = tmp_path / command, tmp_path / f"{command}-again"
+        assert ceg(command, f"--model={trained / 'model'}", data, "--events=given", f"--output={first}")[0] == 0
+        assert ceg("evaluate", f"--predictions={first / 'predictions.jsonl'}", data, f"--output={again}")[0] == 0
+        assert all("read given events" in ceg("compare", folder)[1] for folder in (first, again))
+    assert "trained on 4 of these stories" in ceg("compare", tmp_path / "evaluate-again")[1]
+
+
+def test_a_model_that_is_saved_again_still_knows_its_stories(trained, tmp_path):
+    load_model(trained / "model").save(tmp_path / "copy")
+    assert load_seen(tmp_path / "copy") == load_seen(trained / "model") > set()

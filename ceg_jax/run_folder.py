@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
-from ceg_jax import storage
+from ceg_jax import locks, storage
 from ceg_jax.errors import UserError
 from ceg_jax.storage import Place
 
@@ -81,7 +81,7 @@ class RunFolder:
         return storage.exists(self.test / "metrics.json")
 
     def lock(self) -> AbstractContextManager[None]:
-        return storage.lock(self.root, f"Another run is writing {self.root}. Wait for it, or choose another --workdir.")
+        return locks.lock(self.root, f"Another run is writing {self.root}. Wait for it, or choose another --workdir.")
 
     def check(
         self,
@@ -161,7 +161,7 @@ def checkpoint_steps(folder: Place) -> list[int]:
 
 def earlier_runs(stage: Place) -> list[dict[str, Any]]:
     """Those that a stage extends, oldest first: the `steps`, `log` and changeable `settings` of each."""
-    return storage.read_json(stage / EXTENDS) if storage.exists(stage / EXTENDS) else []
+    return storage.read_json(stage / EXTENDS, list) if storage.exists(stage / EXTENDS) else []
 
 
 def require_outside_runs(output: Place) -> None:

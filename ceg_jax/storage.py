@@ -12,13 +12,11 @@ import re
 import shutil
 import tempfile
 import time
-import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TextIO
 
-import filelock
 from upath import UPath
 
 from ceg_jax.errors import UserError
@@ -29,15 +27,15 @@ Place = Path | UPath  # the second is always in a bucket
 
 DRAFT = ".draft-"  # starts the name of what is still being written
 UNFINISHED = ".unfinished"  # lists a bucket folder's files while they are being written or removed
-LOCK = ".lock"
 SECONDS_BETWEEN_UPLOADS = 60
+MAX_JSON_DEPTH = 64  # far below Python's limit, which whatever copies or prints the value would meet
 
 _CLIENT_PACKAGES = ("aiobotocore", "aiohttp", "botocore", "gcsfs", "google", "s3fs")
-_claims: dict[UPath, bytes] = {}  # the bucket folders that this process has locked, and its token in each
+_claims: dict[Place, Callable[[], bool]] = {}  # see `claiming`
 
 
 class TakenOver(UserError):
-    """A later launch has locked the bucket folder that this one was writing."""
+    """A later launch has locked the folder that this one was writing."""
 
 
 def locate(name: str | os.PathLike[str] | UPath) -> Place:
@@ -107,17 +105,32 @@ def read_bytes(file: Place) -> bytes:
         return file.read_bytes()
 
 
-def read_json(file: Place) -> Any:
+def parse_json(text: str | bytes, **options: Any) -> Any:
+    """As `json.loads`, but deep nesting is a ValueError like any other fault."""
+    with suppress(RecursionError):
+        level = [value := json.loads(text, **options)]
+        for _ in range(MAX_JSON_DEPTH + 1):
+            groups = [each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)]
+            if not groups:
+                return value
+            level = [member for group in groups for member in group]
+    raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} levels deep")
+
+
+def read_json(file: Place, kind: type[dict] | type[list] = dict) -> Any:
     try:
-        return json.loads(read_bytes(file).decode("utf-8-sig"))
+        value = parse_json(read_bytes(file).decode("utf-8-sig"))
     except ValueError as error:
         raise UserError(f"{file} is not valid JSON: {error}.") from error
+    if not isinstance(value, kind):
+        raise UserError(f"{file} must hold a JSON {'object, {...}' if kind is dict else 'list, [...]'}.")
+    return value
 
 
 def read_versioned_json(file: Place, newest: int) -> dict[str, Any]:
     """Reads the file that describes a saved model or a run, refusing a format from a later release."""
     stored = read_json(file)
-    version = stored.get("format_version") if isinstance(stored, dict) else None
+    version = stored.get("format_version")
     if not isinstance(version, int):
         raise UserError(f"{file} has no format_version, so ceg-jax did not write it.")
     if version > newest:
@@ -178,6 +191,7 @@ def publish(draft: Path, file: Place) -> None:
         draft.unlink()
     else:
         _flush(draft)
+        _require_claim(file)
         draft.replace(file)
 
 
@@ -199,13 +213,14 @@ def new_folder(folder: Place) -> Iterator[Path]:
         else:
             for path in files:
                 _flush(path)
+            _require_claim(folder)
             draft.replace(folder)
 
 
 def require_vacant(place: Place) -> None:
     if isinstance(place, UPath):
         files = set(_files(place))
-        taken = bool(files - {UNFINISHED, *read_json(place / UNFINISHED)} if UNFINISHED in files else files)
+        taken = bool(files - {UNFINISHED, *read_json(place / UNFINISHED, list)} if UNFINISHED in files else files)
     else:
         taken = place.exists() and (not place.is_dir() or any(place.iterdir()))
     if taken:
@@ -228,6 +243,7 @@ def rename(place: Place, name: str) -> None:
 def remove(place: Place) -> None:
     """Removes a file or a folder, which may be missing."""
     if not isinstance(place, UPath):
+        _require_claim(place)
         if place.is_dir() and not place.is_symlink():
             shutil.rmtree(place, ignore_errors=True)
         else:
@@ -290,30 +306,21 @@ class Mirror:
 
 
 @contextmanager
-def lock(folder: Place, refusal: str) -> Iterator[None]:
-    """Makes this process the folder's one writer. A dead process never keeps the next one out.
-
-    On a disk the lock is the kernel's, and a second writer is refused. A bucket cannot tell whether the first is alive,
-    so there the second takes over, and the first stops before its next write.
-    """
-    if isinstance(folder, UPath):
-        token = uuid.uuid4().hex.encode()
-        _put(folder / LOCK, token)
-        _claims[folder] = token
-        try:
-            yield
-        finally:
-            with suppress(UserError):  # taken over or out of reach; a lock left behind holds nobody up
-                _delete(folder / LOCK)
-            del _claims[folder]
-        return
-    folder.mkdir(parents=True, exist_ok=True)
+def claiming(folder: Place, is_held: Callable[[], bool]) -> Iterator[None]:
+    """For a lock that can be lost: nothing in the folder is changed once `is_held` is false."""
+    spellings = dict.fromkeys((folder, folder.resolve()), is_held)
+    _claims.update(spellings)
     try:
-        held = filelock.FileLock(folder / LOCK).acquire(timeout=0)
-    except filelock.Timeout:
-        raise UserError(refusal) from None
-    with held:
         yield
+    finally:
+        for spelling in spellings:
+            del _claims[spelling]
+
+
+def _require_claim(place: Place) -> None:
+    for folder in _claims.keys() & place.parents:
+        if not _claims[folder]():
+            raise TakenOver(f"A later launch has taken over {folder}, so this one stops.")
 
 
 @contextmanager
@@ -386,7 +393,5 @@ def _marked_unfinished(folder: UPath, files: list[str]) -> Iterator[None]:
 @contextmanager
 def _changing(file: UPath) -> Iterator[None]:
     with reaching(file):
-        for folder in _claims.keys() & file.parents:
-            if not (folder / LOCK).exists() or (folder / LOCK).read_bytes() != _claims[folder]:
-                raise TakenOver(f"A later launch has taken over {folder}, so this one stops.")
+        _require_claim(file)
         yield

@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 
 from ceg_jax import UserError, storage
+from ceg_jax.data.json_lines import read_records
+from ceg_jax.evaluation.curves import _read_log
+from ceg_jax.training.history import read_up_to
 
 
 @pytest.fixture(params=["disk", "bucket"])
@@ -104,19 +107,6 @@ def test_an_outage_is_an_error_and_not_an_absence(bucket):
             look(folder)
 
 
-@pytest.mark.parametrize("key", ["b", "b/run"])
-def test_a_later_launch_takes_a_bucket_folder_over_and_the_first_writes_no_more(bucket, key):
-    folder = storage.locate(f"gs://{key}")
-    bucket.objects[f"{key}/.lock"] = b"a dead launch's"
-    with storage.lock(folder, ""):
-        storage.write_bytes(folder / "joint" / "a", b"first")
-        bucket.objects[f"{key}/.lock"] = b"a later launch's"
-        for change in (lambda place: storage.write_bytes(place, b"stale"), storage.remove):
-            with pytest.raises(UserError, match="taken over"):
-                change(folder / "joint" / "a")
-    assert bucket.objects == {f"{key}/.lock": b"a later launch's", f"{key}/joint/a": b"first"}
-
-
 def test_a_growing_file_reaches_the_bucket_as_it_grows_and_outlasts_an_outage(bucket, monkeypatch):
     monkeypatch.setattr(storage, "SECONDS_BETWEEN_UPLOADS", 0)
     bucket.objects["b/run/log"] = b"one\n"
@@ -146,3 +136,33 @@ def test_a_missing_client_names_the_extra(monkeypatch):
     monkeypatch.setattr("upath.core.get_filesystem_class", missing)
     with pytest.raises(UserError, match=r"pip install \"\.\[buckets\]\""):
         storage.locate("s3://b/x")
+
+
+@pytest.mark.parametrize("depth", [65, 500, 100_000])
+@pytest.mark.parametrize(("opening", "closing"), [("[", "]"), ('{"a":', "}")])
+def test_deep_nesting_gets_a_message_from_every_reader_of_json(tmp_path, depth, opening, closing):
+    (file := tmp_path / "file.json").write_text(f'{{"step": {opening * (depth - 1)}1{closing * (depth - 1)}}}\n')
+    for read in (storage.read_json, lambda path: list(read_records(path)), lambda path: _read_log(path, "joint")):
+        with pytest.raises(UserError, match=r"nested more than 64 levels|not a line of a training log"):
+            read(file)
+    assert read_up_to(file, 1) == []
+
+
+def test_json_of_another_kind_is_refused(tmp_path):
+    (file := tmp_path / "config.json").write_text("[" * 64 + "]" * 64)
+    assert storage.read_json(file, list)
+    with pytest.raises(UserError, match=r"config\.json must hold a JSON object"):
+        storage.read_json(file)
+
+
+def test_googles_client_lists_no_sibling_as_a_folders_own():
+    gcsfs = pytest.importorskip("gcsfs.core")
+
+    class Offline(gcsfs.GCSFileSystem):
+        async def _call(self, method, path, *names, prefix="", **_):
+            if len(names) > 1:  # it asks for one object
+                raise FileNotFoundError(names)
+            keys = [key for key in ("run/1/a", "run/12/a", "run/1.txt") if key.startswith(prefix or "")]
+            return {"kind": "storage#objects", "items": [{"name": key, "bucket": "b", "size": "1"} for key in keys]}
+
+    assert Offline(token="anon", project="none", use_listings_cache=False).find("b/run/1") == ["b/run/1/a"]

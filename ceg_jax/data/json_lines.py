@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from ceg_jax.data.lines import filled_lines
 from ceg_jax.errors import UserError
-from ceg_jax.storage import Place
+from ceg_jax.storage import Place, parse_json
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,11 +71,10 @@ class Record:
 
 
 def read_records(path: Place) -> Iterator[Record]:
-    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     for line, origin in filled_lines(path):
         try:
-            fields = decoder.decode(line)
-        except (ValueError, RecursionError) as error:
+            fields = parse_json(line, object_pairs_hook=_without_repeats)
+        except ValueError as error:
             cause = f"{error.msg}, at character {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             raise UserError(f"{origin}: not valid JSON ({cause}). Each line must be one whole {{...}}.") from error
         if not isinstance(fields, dict):

@@ -1,7 +1,6 @@
 """Which relation each of a story's events belongs to."""
 
 import functools
-import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
@@ -69,7 +68,7 @@ def _stored(file: Place) -> object:
     """A folder of the user's own may have any file of this name."""
     if storage.exists(file):
         with suppress(ValueError):
-            return json.loads(storage.read_bytes(file))
+            return storage.parse_json(storage.read_bytes(file))
     return None
 
 

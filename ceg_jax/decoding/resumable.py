@@ -1,6 +1,5 @@
 """Files of one JSON line a story, which a killed run continues."""
 
-import json
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -93,7 +92,7 @@ def _line_ends(path: Path, stories: Sequence[Story], name: Place) -> list[int]:
             if not line.strip():
                 continue
             try:
-                context = tuple(json.loads(line)["story"])
+                context = tuple(storage.parse_json(line)["story"])
             except (KeyError, TypeError, ValueError):
                 break
             if len(ends) == len(stories) or context != tuple(stories[len(ends)].context):

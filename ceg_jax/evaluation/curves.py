@@ -1,7 +1,6 @@
 """Training curves: read from runs' logs, drawn as SVG."""
 
 import io
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import numpy as np
 
 from ceg_jax.data.lines import read_lines
 from ceg_jax.errors import UserError
-from ceg_jax.storage import Place
+from ceg_jax.storage import Place, parse_json
 
 MAX_POINTS = 300  # the paper's recipe takes 180,000 steps
 _TEACHER, _DEV = "Teacher loss", "Dev BLEU-1"
@@ -70,7 +69,7 @@ def _read_log(path: Place, stage: str) -> dict[str, list[tuple[float, float]]]:
     points: dict[str, list[tuple[float, float]]] = {}
     for number, line in enumerate(read_lines(path) if path.exists() else (), 1):
         try:
-            record: Any = json.loads(line)
+            record: Any = parse_json(line)
             for key, value in record.items():
                 if (title := _title(stage, key)) and value is not None and math.isfinite(value):
                     points.setdefault(title, []).append((float(record["step"]), value))

@@ -1,11 +1,10 @@
 """The paper's tables and one report, from a reproduction's finished runs."""
 
-import json
 import logging
 from collections.abc import Sequence
 
 from ceg_jax import storage
-from ceg_jax.data.lines import read_lines
+from ceg_jax.data.json_lines import read_records
 from ceg_jax.evaluation.comparison import compare, render_comparison, warnings
 from ceg_jax.evaluation.report import render_report
 from ceg_jax.evaluation.systems import Location, read_systems
@@ -65,7 +64,7 @@ def write_results(works: Sequence[Work], root: Place) -> str:
 def _training(place: Location) -> list[str]:
     """Of the first seed. The hours are its steps', without dev passes."""
     run = RunFolder(place.runs[0].path)
-    steps = [line for line in map(json.loads, read_lines(run.joint / "metrics.jsonl")) if "loss" in line]
+    steps = [line.fields for line in read_records(run.joint / "metrics.jsonl") if "loss" in line]
     stories, seconds = (sum(line[key] for line in steps) for key in ("stories", "seconds"))
     beams, samples = (storage.read_json(run.record)["settings"][f"decode.{key}"] for key in ("beams", "samples"))
     decoding = f"{samples} samples" if samples else f"{beams} beams" if beams > 1 else "greedy"

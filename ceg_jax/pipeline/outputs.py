@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from ceg_jax import storage
+from ceg_jax import locks, storage
 from ceg_jax.data.likelihoods import LIKELIHOODS
 from ceg_jax.evaluation.results import METRICS, PREDICTIONS
 from ceg_jax.storage import Place
@@ -34,7 +34,7 @@ def subfolder(folder: Place, way: str) -> Place:
 
 
 def lock(folder: Place) -> AbstractContextManager[None]:
-    return storage.lock(folder, f"Another command is writing {folder}. Wait for it, or choose another --output.")
+    return locks.lock(folder, f"Another command is writing {folder}. Wait for it, or choose another --output.")
 
 
 def finish(draft: Place, ways: Iterable[str]) -> None:

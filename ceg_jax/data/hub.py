@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ceg_jax.data import limits
 from ceg_jax.data.formats import parquet_files, split_in
 from ceg_jax.data.lines import require_file
 from ceg_jax.data.tables import Row, column_positions
@@ -51,9 +52,12 @@ def _parquet_part(path: Place) -> Part:
         return UserError(f"{path} cannot be read as Parquet: {error}")
 
     def records() -> Iterator[dict[str, Any]]:
+        size = 0
         try:
             with path.open("rb") as stream, pyarrow.parquet.ParquetFile(stream) as file:
                 for batch in file.iter_batches(batch_size=1024):
+                    if (size := size + batch.nbytes) > limits.MAX_FILE_BYTES:
+                        raise UserError(f"{path} unpacks to more than the limit of {limits.MAX_FILE_BYTES:,} bytes.")
                     yield from batch.to_pylist()
         except (pyarrow.ArrowException, OSError) as error:
             raise unreadable(error) from error

@@ -7,7 +7,7 @@ MAX_CONTEXT_SENTENCES = 32  # the paper's stories have 4
 MAX_EVENT_CHARACTERS = 5_000
 MAX_LINE_CHARACTERS = 2_000_000  # a labelled story's line has about 1,500
 MAX_FILE_BYTES = 2_000_000_000  # the whole of GLUCOSE takes about a tenth of this
-MAX_STREAM_BYTES = 20_000_000_000  # of a graph or word vectors, which are never held whole
+MAX_STREAM_BYTES = 20_000_000_000  # of a graph or word vectors once unpacked, which are never held whole
 
 # A whole story as one piece of text, which is checked before the work of splitting it.
 MAX_STORY_CHARACTERS = (MAX_CONTEXT_SENTENCES + 1) * (MAX_SENTENCE_CHARACTERS + 1)

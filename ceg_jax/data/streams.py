@@ -21,8 +21,11 @@ def streamed_lines(path: Place) -> Iterator[tuple[int, str]]:
     with path.open("rb") as raw, progress(path.name, path.stat().st_size // 10**6, "MB") as advance:
         source: Any = gzip.GzipFile(fileobj=raw) if path.suffix.lower() == ".gz" else raw
         lines, done = lines_of(path, lambda: io.TextIOWrapper(source, "utf-8-sig", newline="")), 0
+        size = 0
         try:
             for number, line in enumerate(lines, 1):
+                if (size := size + len(line.encode())) > MAX_STREAM_BYTES:
+                    raise UserError(f"{path} unpacks to more than the limit of {MAX_STREAM_BYTES:,} bytes.")
                 if number % LINES_BETWEEN_UPDATES == 0 and (more := raw.tell() // 10**6 - done):
                     advance(more)
                     done += more

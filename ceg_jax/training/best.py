@@ -1,18 +1,18 @@
 """Keeping the weights with the best dev score."""
 
-import logging
 import math
 from collections.abc import Iterable, Sequence
 
 from ceg_jax import storage
+from ceg_jax.errors import UserError
 from ceg_jax.nn.tensors import Params, read_weights, write_weights
 from ceg_jax.storage import Place
-from ceg_jax.training.history import Line
-
-log = logging.getLogger(__name__)
+from ceg_jax.training.history import LOG, Line
 
 
 class BestWeights:
+    """Each step's dev line lies beside its weights, so the choice does not depend on the log."""
+
     def __init__(self, folder: Place, criterion: str) -> None:
         self._folder, self._criterion = folder, criterion
         self._sign = -1 if criterion == "dev_loss" else 1
@@ -22,30 +22,45 @@ class BestWeights:
         lines = [line for line in dev_lines if line["step"] <= until]
         return max(reversed(lines), key=lambda line: self._sign * line[self._criterion])["step"] if lines else None
 
-    def save(self, step: int, params: Params) -> None:
-        write_weights(self._path(step), params)
+    def save(self, line: Line, params: Params) -> None:
+        write_weights(self._path(line["step"]), params)
+        storage.write_json(self._path(line["step"]).with_suffix(".json"), line)
+
+    def lines(self) -> list[Line]:
+        return [storage.read_json(self._folder / f"{step}.json") for step in self._stored("json")]
 
     def load(self, step: int) -> Params:
         return read_weights(self._path(step))
 
-    def candidates(self, dev_lines: Sequence[Line]) -> list[Line]:
-        """The earlier dev passes that may still win: all of them, unless the best one's weights are gone."""
-        best = self.step(dev_lines)
-        if best is None or storage.exists(self._path(best)):
+    def candidates(self, dev_lines: Sequence[Line], until: int) -> list[Line]:
+        """The dev passes up to a step, for a run that continues there. It is refused if the best may be lost."""
+        kept, best = self._stored("safetensors"), self.step(dev_lines)
+        advice = f"or remove {self._folder.parent} to train that stage afresh."
+        if unscored := {step for step in kept if step < until} - {line["step"] for line in dev_lines}:
+            raise UserError(
+                f"The log has lost the dev score of {self._path(max(unscored))}, which may be the best model. "
+                f"Put {self._folder.parent / LOG} back, {advice}"
+            )
+        if best is None or best in kept:
             return list(dev_lines)
-        kept = [line for line in dev_lines if storage.exists(self._path(line["step"]))]
-        [score] = {line[self._criterion] for line in dev_lines if line["step"] == best}
-        if score in (line[self._criterion] for line in kept):
-            # Format version 1 kept only the first of a tie.
-            return [line if line in kept else line | {self._criterion: -self._sign * math.inf} for line in dev_lines]
-        log.warning("%s is missing, so the best model is chosen among the others.", self._path(best))
-        return kept
+        scores = {line["step"]: line[self._criterion] for line in dev_lines}
+        if scores[best] in map(scores.get, kept):  # format version 1 kept only the first of a tie
+            worst = {self._criterion: -self._sign * math.inf}
+            return [line if line["step"] in kept else line | worst for line in dev_lines]
+        if best == until:  # the checkpoint holds its weights, so its dev pass is repeated
+            return [line for line in dev_lines if line["step"] in kept]
+        raise UserError(f"{self._path(best)} is missing, and it is the best model so far. Put it back, {advice}")
 
     def prune(self, dev_lines: Sequence[Line], checkpoints: Iterable[int]) -> None:
         """Keeps today's best, and the best as of each checkpoint that the run may go back to."""
-        needed = [self.step(dev_lines), *(self.step(dev_lines, until) for until in checkpoints)]
-        for name in set(storage.names(self._folder)) - {self._path(step).name for step in needed if step is not None}:
-            storage.remove(self._folder / name)
+        needed = {str(self.step(dev_lines, until)) for until in (math.inf, *checkpoints)}
+        for name in storage.names(self._folder):
+            if name.partition(".")[0] not in needed:
+                storage.remove(self._folder / name)
+
+    def _stored(self, suffix: str) -> list[int]:
+        parts = (name.partition(".") for name in storage.names(self._folder))
+        return [int(stem) for stem, _, own in parts if own == suffix and stem.isdecimal()]
 
     def _path(self, step: int) -> Place:
         return self._folder / f"{step}.safetensors"

@@ -8,6 +8,7 @@ import logging
 import re
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -28,6 +29,12 @@ logging.getLogger("absl").setLevel(logging.CRITICAL)  # orbax logs each failure 
 
 KEPT = 2
 BYTES_READ_AT_ONCE = 2**28
+SECONDS_BEFORE_RETRIES = (1, 5)
+
+# tensorstore reports the system's errors as a ValueError. Only number 2, a file that is missing, means damage.
+_SYSTEM_FAULT = re.compile(
+    r"RESOURCE_EXHAUSTED|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|PERMISSION_DENIED|os_error_code='(?!2')|start new thread"
+)
 
 
 class Checkpoints:
@@ -51,27 +58,29 @@ class Checkpoints:
         sharding.on_lead(lambda: self._write(step, whole))
 
     def restore(self, abstract: TrainState) -> TrainState | None:
-        """The newest checkpoint that every host can read. Newer ones are set aside, but only once it is restored."""
+        """The newest checkpoint that is not damaged. Newer ones are set aside, but only once it is restored."""
         causes: dict[int, str] = {}
         for step in reversed(sharding.on_lead(self.steps)):
-            state, cause = None, ""
-            try:
-                with storage.on_disk(self._folder / str(step)) as folder:
-                    state = jax.tree.unflatten(jax.tree.structure(abstract), list(self._read(folder, abstract)))
-            except Exception as error:  # orbax raises many kinds, by which of its files is hurt
-                cause = _cause(error)
-            if failures := [(host, cause) for host, cause in enumerate(sharding.gather(cause)) if cause]:
-                host, cause = failures[0]
-                causes[step] = f"{cause}, on host {host}" if jax.process_count() > 1 else cause
+            state, cause, is_damaged = self._fetch(step, abstract)
+            causes_by_host, damaged_by_host = zip(*sharding.gather((cause, is_damaged)), strict=True)
+            if all(damaged_by_host):
+                causes[step] = cause
                 continue
+            for host, cause in enumerate(causes_by_host):
+                if cause:
+                    where = f", on host {host}" if jax.process_count() > 1 else ""
+                    raise UserError(
+                        f"{self._folder / str(step)} could not be read ({cause}{where}). Nothing was changed: once "
+                        "the cause has passed, the same command continues. If it lasts, remove that folder."
+                    )
             placed = jax.block_until_ready(sharding.place(state, jax.tree.map(lambda array: array.sharding, abstract)))
             sharding.on_lead(lambda step=step: self._set_aside(causes, step))  # type: ignore[misc]
             return placed
         if causes:
             listed = "; ".join(f"step {step}: {cause}" for step, cause in causes.items())
             raise UserError(
-                f"No checkpoint in {self._folder} could be read ({listed}). Nothing was changed: if the cause passes, "
-                "the same command continues. Otherwise remove that folder, and this stage starts afresh."
+                f"No checkpoint in {self._folder} could be read ({listed}). Nothing was changed. "
+                "Remove that folder, and this stage starts afresh."
             )
         return None
 
@@ -107,6 +116,21 @@ class Checkpoints:
                 "put that right, and run the same command again."
             ) from error
         self.prune(KEPT)
+
+    def _fetch(self, step: int, like: TrainState) -> tuple[TrainState | None, str, bool]:
+        """The state; or else the cause, and whether it lay in the files' content at every attempt."""
+        damage = fault = ""
+        for pause in (0, *SECONDS_BEFORE_RETRIES):
+            time.sleep(pause)
+            try:
+                with storage.on_disk(self._folder / str(step)) as folder:
+                    return jax.tree.unflatten(jax.tree.structure(like), list(self._read(folder, like))), "", False
+            except Exception as error:  # orbax raises many kinds, by which of its files is hurt
+                if _is_system_fault(error):
+                    fault = _cause(error)
+                else:
+                    damage = _cause(error)
+        return None, fault or damage, not fault
 
     def _read(self, folder: Path, like: TrainState) -> Iterator[np.ndarray]:
         """Yields the arrays in this host's memory, so that a device that is full is never taken for a damaged file."""
@@ -169,8 +193,19 @@ def _ignore_abandoned_reads() -> None:
     logging.getLogger("asyncio").addFilter(lambda record: "exception was never retrieved" not in record.getMessage())
 
 
+def _is_system_fault(error: BaseException | None) -> bool:
+    """Whether the network, the disk or the memory failed, which says nothing against a checkpoint."""
+    if error is None:
+        return False
+    is_io = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
+    is_fault = is_io or isinstance(error, UserError | MemoryError) or bool(_SYSTEM_FAULT.search(str(error)))
+    return is_fault or _is_system_fault(error.__cause__ or error.__context__)
+
+
 def _cause(error: Exception) -> str:
     """tensorstore follows its message with pages of [key='value']."""
+    if isinstance(error.__cause__, Exception) and type(error) is Exception:  # orbax's own names only the array
+        return _cause(error.__cause__)
     if isinstance(error, MemoryError):
         return "the host ran out of memory"
     return re.split(r" \[[\w ]+(?:\[\d+\])?=|\n", str(error).strip())[0].rstrip(".") or type(error).__name__

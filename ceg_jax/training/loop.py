@@ -123,9 +123,9 @@ class _Training:
         self.history: History | None = None  # on the lead host alone
 
         def open_history() -> tuple[list[Line], Line | None]:
-            self.history = History(job.folder, self.saved_step)
+            self.history = History(job.folder, self.saved_step, self.best.lines())
             stack.callback(self.history.close)
-            return self.best.candidates(self.history.earlier_dev_lines), self.history.first_step
+            return self.best.candidates(self.history.earlier_dev_lines, self.saved_step), self.history.first_step
 
         self.dev_lines, first_step = sharding.on_lead(open_history)
         self.watch = Watch(job.folder.name, first_step)
@@ -133,6 +133,7 @@ class _Training:
         self.profiler = stack.enter_context(ExitStack())
         self.clock = self.saved_at = time.perf_counter()
         self.asked_to_stop = self.asked_to_save = False
+        self.ceiling_factor = 1.0
 
     def run(self) -> Trained:
         job = self.job
@@ -184,11 +185,13 @@ class _Training:
         # One host can act on its own signal at once; several must wait until a step has told them all.
         self.asked_to_stop |= bool(outcome.requests[0]) or (jax.process_count() == 1 and stop_requested())
         self.asked_to_save |= bool(outcome.requests[1])
+        # A step that beats the measured ceiling is the better measure of what the devices can do.
+        self.ceiling_factor = max(self.ceiling_factor, launched.ideal_seconds / seconds)
         line |= {
             "seconds": seconds,
             "stories": len(stories),
             "stories_per_second": len(stories) / seconds,
-            "utilisation": launched.ideal_seconds / seconds,
+            "utilisation": launched.ideal_seconds / seconds / self.ceiling_factor,
             "input_wait_seconds": launched.input_wait,
         }
         if self.history:
@@ -246,7 +249,7 @@ class _Training:
         def write() -> None:
             # The weights go first: a logged best must have them.
             if params is not None:
-                self.best.save(step, params)
+                self.best.save(line, params)
             assert self.history
             self.history.add_texts(step, texts)
             self.history.add(line)

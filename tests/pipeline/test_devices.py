@@ -74,10 +74,10 @@ def test_two_hosts_stop_together_on_one_signal_and_continue_on_another_mesh(comm
 
 
 @pytest.mark.long
-def test_two_hosts_fall_back_together_when_one_cannot_read_a_checkpoint(ceg, command, alone, trained, tmp_path):
+def test_two_hosts_keep_a_checkpoint_that_one_of_them_fails_to_read_once(ceg, command, alone, trained, tmp_path):
     arguments = command(tmp_path, {"joint.checkpoint_every": 2})
     with mock.patch("ceg_jax.families.fitting.save_model", side_effect=OSError):
         assert ceg(*arguments)[0] == 2
     lead, _ = on_two_hosts(arguments, ("EIO", "orbax.checkpoint.PyTreeCheckpointHandler.restore", 1))
-    assert "Input/output error, on host 1" in lead and "Continuing the joint model from step 2" in lead
+    assert "damaged" not in lead and "Continuing the joint model from step 4" in lead
     assert_same_run(tmp_path, alone, trained)

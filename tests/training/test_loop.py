@@ -35,7 +35,8 @@ def with_step(job, loss=quadratic, **changes):
 
 
 @pytest.fixture
-def job(tmp_path):
+def job(tmp_path, monkeypatch):
+    monkeypatch.setattr("ceg_jax.training.checkpoints.SECONDS_BEFORE_RETRIES", (0, 0))
     return loop.Job(
         folder=tmp_path,
         step=make_step(quadratic, Recipe(0.1, 8), sharding.make_mesh()),
@@ -229,10 +230,46 @@ def test_a_garbled_end_of_the_log_is_dropped(job):
     assert [line["step"] for line in read_lines(job.folder / "metrics.jsonl")] == list(range(1, 9))
 
 
-def test_lost_best_weights_leave_the_choice_to_the_other_dev_passes(job):
-    last = loop.train(job).params["weight"]
-    shutil.rmtree(job.folder / "checkpoints")
-    scored = dataclasses.replace(job, evaluate=lambda params: {"bleu_1": float(params["weight"][0])}, evals_per_epoch=2)
-    assert loop.train(scored).params["weight"][0] > last[0]
+def test_a_step_that_beats_the_measured_ceiling_raises_it(job):
+    costs = iter([1e6, *[1e-9] * 8])
+    loop.train(dataclasses.replace(job, device_seconds=lambda batch: next(costs)))
+    first, second, *_ = read_lines(job.folder / "metrics.jsonl")
+    assert first["utilisation"] == 1
+    assert second["utilisation"] == pytest.approx(1e-15 * first["seconds"] / second["seconds"], abs=0, rel=1e-6)
+
+
+def scored(job, select_by="bleu_1"):
+    """The weights shrink, so the first dev pass, at step 4, has the higher BLEU and the lower loss."""
+
+    def evaluate(params):
+        return loop.DevResult({"bleu_1": float(params["weight"][0]), "loss": -float(params["weight"][0])}, ["text"])
+
+    return dataclasses.replace(job, evaluate=evaluate, evals_per_epoch=2, select_by=select_by)
+
+
+@pytest.mark.parametrize("select_by", ["bleu_1", "loss"])
+def test_the_best_model_outlasts_the_log(job, select_by):
+    expected = loop.train(scored(job, select_by))
+    (job.folder / "metrics.jsonl").unlink()
+    found = loop.train(scored(job, select_by))
+    assert (found.step, found.dev) == (4, expected.dev)
+    np.testing.assert_array_equal(found.params["weight"], expected.params["weight"])
+
+
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [(["best/4.safetensors"], "best model so far"), (["best/4.json", "metrics.jsonl"], "lost the dev score")],
+)
+def test_a_run_that_has_lost_its_best_model_is_refused(job, lost, message):
+    loop.train(scored(job))
+    for name in lost:
+        (job.folder / name).unlink(missing_ok=True)
+    with pytest.raises(UserError, match=message):
+        loop.train(scored(job))
+
+
+def test_lost_best_weights_of_the_last_step_come_from_its_checkpoint(job):
+    job = dataclasses.replace(scored(job), evals_per_epoch=1)
+    expected = loop.train(job).params["weight"]
     shutil.rmtree(job.folder / "best")
-    np.testing.assert_array_equal(loop.train(scored).params["weight"], last)
+    np.testing.assert_array_equal(loop.train(job).params["weight"], expected)

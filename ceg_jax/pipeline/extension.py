@@ -3,20 +3,21 @@
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from ceg_jax import storage
 from ceg_jax.batching.batches import total_steps
 from ceg_jax.data.fingerprints import fingerprint
 from ceg_jax.errors import UserError
 from ceg_jax.families.base import Plan
-from ceg_jax.families.saved import WEIGHTS, load_training
+from ceg_jax.families.saved import WEIGHTS, load_training, weights_fingerprint
 from ceg_jax.nn.tensors import read_weights
 from ceg_jax.pipeline.config import implied_settings, load_settings
 from ceg_jax.run_folder import EXTENDING_KEYS, EXTENDS, RunFolder, checkpoint_steps, earlier_runs
 from ceg_jax.settings import Settings, is_harmless
 from ceg_jax.storage import Place
 from ceg_jax.training.best import BestWeights
-from ceg_jax.training.history import LOG, read_up_to, write_log
+from ceg_jax.training.history import LOG, Line, has_every_step, read_up_to, write_log
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class Extension:
 
     def check(self, plan: Plan, fingerprints: dict[str, str], run: RunFolder) -> None:
         earlier, settings = self.earlier, plan.settings
+        for folder in (earlier.root, *earlier.parts, earlier.joint / "checkpoints"):
+            if _is_within(run.root, folder):
+                raise UserError(f"--extend leaves {earlier.root} as it is. Name a new --workdir outside it.")
+        if any(_is_within(earlier.root, part) for part in run.parts):
+            raise UserError(f"A run in {run.root} would write over {earlier.root}. Name a new --workdir.")
         if run.has_joint_work:
             if [extended["log"] for extended in earlier_runs(run.joint)[-1:]] != [self._identity()]:
                 raise UserError(f"{run.root} holds a run that does not extend {earlier.root}. Name a new --workdir.")
@@ -45,12 +51,20 @@ class Extension:
                 f"This does not extend {earlier.root}: {'; '.join(harmful)}. Only {', '.join(EXTENDING_KEYS)} and the "
                 f"keys that change no result may differ. joint.init={earlier.model} starts anew from its weights."
             )
-        if not checkpoint_steps(earlier.joint / "checkpoints"):
+        stored, training = checkpoint_steps(earlier.joint / "checkpoints"), load_training(earlier.model)
+        if not stored or (training and training["steps"] != stored[-1]):
             raise UserError(
                 f"{earlier.root} no longer has its last checkpoint, which held the optimiser's state. "
                 f"joint.init={earlier.model} starts anew from its weights."
             )
         joint, done = settings.joint, self._steps()
+        if not training and plan.stories["dev"] and self.settings({}).joint.evals_per_epoch:
+            lines = read_up_to(earlier.joint / LOG, done)
+            if not has_every_step(lines, done) or "loss" in lines[-1]:
+                raise UserError(
+                    f"{earlier.joint / LOG} is missing or has lost lines, and nothing else records that model's dev "
+                    f"score. Put it back, or start anew from its weights with joint.init={earlier.model}."
+                )
         if (steps := total_steps(len(plan.joint_stories), joint.batch_size, joint.epochs, joint.max_steps)) <= done:
             raise UserError(
                 f"{earlier.root} has trained for {done:,} steps, and these settings end at step {steps:,}. "
@@ -61,6 +75,15 @@ class Extension:
         """Copies what training needs. Each folder arrives whole or not at all, and the checkpoint's last."""
         if run.has_joint_work:
             return
+        try:
+            self._copy_into(run)
+        except OSError as error:
+            raise UserError(
+                f"{self.earlier.root} could not be copied to {run.root} ({error.strerror or error}). "
+                "Put that right, and run the same command again."
+            ) from error
+
+    def _copy_into(self, run: RunFolder) -> None:
         earlier, steps, before = self.earlier, self._steps(), self.settings({}).flat()
         prepared = (earlier.teacher / "model", run.teacher / "model"), (earlier.labelled, run.labelled)
         for source, target in prepared:
@@ -77,21 +100,36 @@ class Extension:
             lines = read_up_to(earlier.joint / LOG, steps)
             write_log(draft / LOG, lines)
             best = BestWeights(draft / "best", f"dev_{before['joint.select_by']}")
-            if dev_lines := [line for line in lines if "loss" not in line]:
-                # Format version 1 records no step, and kept the first of a tie.
-                training = load_training(earlier.model) or {"step": best.step(dev_lines[::-1])}
-                best.save(training["step"], read_weights(earlier.model / WEIGHTS))
+            if line := self._dev_line(lines):
+                best.save(line, read_weights(earlier.model / WEIGHTS))
         _copy(*(folder.joint / "checkpoints" / str(steps) for folder in (earlier, run)))
 
+    def _dev_line(self, lines: list[Line]) -> Line | None:
+        """Of its saved model, if a dev pass chose it."""
+        if training := load_training(self.earlier.model):
+            scores = {f"dev_{key}": score for key, score in (training["dev"] or {}).items()}
+            return {"step": training["step"]} | scores if scores else None
+        # Format version 1 records no step, and kept the first with the best BLEU-1.
+        return max((line for line in lines if "loss" not in line), key=lambda line: line["dev_bleu_1"], default=None)
+
     def _identity(self) -> str:
-        """Its log's fingerprint, which tells it from other runs even once it is moved."""
+        """The fingerprint of its log, or else of its weights, which tells it from other runs even once it is moved."""
         log = self.earlier.joint / LOG
-        return fingerprint([storage.read_bytes(log).decode(errors="replace") if storage.exists(log) else ""])
+        text = storage.read_bytes(log).decode(errors="replace") if storage.exists(log) else ""
+        return fingerprint([text]) if text else weights_fingerprint(self.earlier.model)
 
     def _steps(self) -> int:
         return checkpoint_steps(self.earlier.joint / "checkpoints")[-1]
 
 
+def _is_within(place: Place, folder: Place) -> bool:
+    resolved = place.resolve()
+    return any(storage.is_same(folder, around) for around in (resolved, *resolved.parents))
+
+
 def _copy(folder: Place, target: Place) -> None:
+    """Unlike shutil.copytree, it stops at the first error, and copies no read-only mode."""
     with storage.new_folder(target) as draft, storage.on_disk(folder) as local:
-        shutil.copytree(local, draft, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        for file in filter(Path.is_file, local.rglob("*")):
+            (copy := draft / file.relative_to(local)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)

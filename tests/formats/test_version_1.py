@@ -70,6 +70,12 @@ def test_the_run_is_extended(ceg, run):
     assert np.abs(load_model("longer/model").params["embedding"] - restored[0]).max() == pytest.approx(0.002, rel=0.1)
 
 
+def test_the_run_is_not_extended_without_the_log_that_has_its_dev_scores(ceg, run):
+    (run / "joint" / "metrics.jsonl").unlink()
+    status, _, log = ceg("train", "--extend=run", "--workdir=longer", "--config.joint.epochs=5")
+    assert status == 2 and "nothing else records that model's dev score" in log
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [("joint.schedule=constant", "joint.schedule was 'linear'"), ("model.family=seq2seq", "model.family was 'ceg'")],

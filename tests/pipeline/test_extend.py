@@ -1,9 +1,11 @@
 """`ceg train --extend`."""
 
+import errno
 import itertools
 import json
 import shlex
 import shutil
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 
 from ceg_jax import load_model
 from ceg_jax.cli import main
+from ceg_jax.training.loop import DevResult
 from tests import tiny
 
 RECIPE = {"joint.max_steps": 0, "joint.schedule": "constant"}
@@ -70,8 +73,8 @@ def test_the_earlier_best_model_stays_unless_it_is_matched(ceg, world, tmp_path,
     assert ceg(*world.train_joint(runs[0], RECIPE | {"joint.epochs": 3, "joint.evals_per_epoch": 1}))[0] == 0
     for last, run in itertools.pairwise(runs):
         assert ceg("train", f"--extend={last}", f"--workdir={run}", f"--config.joint.epochs={run.name}")[0] == 0
-    found = [(record["step"], record["steps"], record["dev"]) for record in map(training_of, runs)]
-    assert found == [(2, 3, {"bleu_1": 9}), (2, 4, {"bleu_1": 9}), (5, 6, {"bleu_1": 9})]
+    found = [(record["step"], record["steps"], record["dev"]["bleu_1"]) for record in map(training_of, runs)]
+    assert found == [(2, 3, 9), (2, 4, 9), (5, 6, 9)]
     assert len({(run / "model" / "weights.safetensors").read_bytes() for run in runs[:2]}) == 1
     assert [earlier["steps"] for earlier in training_of(runs[2])["extends"]] == [3, 4]
 
@@ -101,7 +104,36 @@ def test_only_a_finished_run_with_its_checkpoint_is_extended(ceg, earlier, tmp_p
     assert status == 2 and message in log
 
 
-def test_a_run_is_never_extended_in_place(ceg, earlier):
-    for workdir in ([], [f"--workdir={earlier}"]):
+def test_a_run_is_never_extended_in_or_inside_its_own_folder(ceg, earlier, tmp_path):
+    before = files_of(earlier)
+    (tmp_path / "link").symlink_to(earlier / "joint")
+    inside = earlier, earlier / "longer", earlier / "joint/checkpoints/3/new", tmp_path / "link" / "new"
+    for workdir in ([], *([f"--workdir={folder}"] for folder in inside)):
         status, _, log = ceg("train", f"--extend={earlier}", *workdir, "--config.joint.epochs=6")
-        assert status == 2 and "new --workdir" in log
+        assert status == 2 and "new --workdir" in log and files_of(earlier) == before
+
+
+@pytest.mark.parametrize(("select_by", "scores"), [("bleu_1", [5, 9, 1, 1, 2]), ("loss", [5, 1, 9, 9, 2])])
+def test_the_earlier_best_model_stays_without_the_earlier_log(ceg, world, tmp_path, monkeypatch, select_by, scores):
+    results = (DevResult({"bleu_1": 0, select_by: score}, []) for score in scores)
+    monkeypatch.setattr("ceg_jax.pipeline.joint.dev_pass", lambda *_: lambda params: next(results))
+    short, long = tmp_path / "short", tmp_path / "long"
+    choosing = {"joint.epochs": 3, "joint.evals_per_epoch": 1, "joint.select_by": select_by}
+    assert ceg(*world.train_joint(short, RECIPE | choosing))[0] == 0
+    (short / "joint" / "metrics.jsonl").unlink()
+    assert ceg("train", f"--extend={short}", f"--workdir={long}", "--config.joint.epochs=4")[0] == 0
+    assert (training_of(long)["step"], training_of(long)["dev"][select_by]) == (2, scores[1])
+    assert len({(run / "model" / "weights.safetensors").read_bytes() for run in (short, long)}) == 1
+
+
+def test_a_checkpoint_before_the_last_step_is_not_extended(ceg, earlier, tmp_path):
+    checkpoints = shutil.copytree(earlier, tmp_path / "copy") / "joint" / "checkpoints"
+    (checkpoints / "3").rename(checkpoints / "2")
+    status, _, log = ceg("train", f"--extend={tmp_path}/copy", f"--workdir={tmp_path}/new", "--config.joint.epochs=6")
+    assert status == 2 and "no longer has its last checkpoint" in log
+
+
+def test_a_full_disk_gets_a_plain_message(ceg, earlier, tmp_path):
+    with mock.patch("shutil.copyfile", side_effect=OSError(errno.ENOSPC, "No space left on device")):
+        status, _, log = ceg("train", f"--extend={earlier}", f"--workdir={tmp_path}", "--config.joint.epochs=6")
+    assert status == 2 and f"could not be copied to {tmp_path} (No space left on device)." in log

@@ -11,7 +11,7 @@ run: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-# Buckets, the long tests, BART-base, fresh installs, and the tests again on SECOND_PYTHON (3.12 if unset).
+# Buckets, the long tests, BART-base, fresh installs, the lowest versions, and the tests again on SECOND_PYTHON (3.12 if unset).
 test-slow: .venv/.installed-dev gpu-compiler test-buckets
 	$(BIN)/pytest -q -n 2 --dist loadfile -m long
 	CEG_SLOW_TESTS=1 $(BIN)/pytest -m "slow and not buckets"

@@ -162,7 +162,11 @@ def test_googles_client_lists_no_sibling_as_a_folders_own():
         async def _call(self, method, path, *names, prefix="", **_):
             if len(names) > 1:  # it asks for one object
                 raise FileNotFoundError(names)
-            keys = [key for key in ("run/1/a", "run/12/a", "run/1.txt") if key.startswith(prefix or "")]
+            keys = [
+                key for key in ("run/1/a", "run/12/a", "run/2", "run/20", "run/30/a") if key.startswith(prefix or "")
+            ]
             return {"kind": "storage#objects", "items": [{"name": key, "bucket": "b", "size": "1"} for key in keys]}
 
-    assert Offline(token="anon", project="none", use_listings_cache=False).find("b/run/1") == ["b/run/1/a"]
+    client = Offline(token="anon", project="none", use_listings_cache=False)
+    found = [client.find(f"b/{key}") for key in ("run/1", "run/2", "run/3")]
+    assert found == [["b/run/1/a"], ["b/run/2"], []]

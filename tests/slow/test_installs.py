@@ -1,10 +1,11 @@
-"""Installs outside the checkout, on a second Python, with the newest libraries that the ranges allow and no torch."""
+"""Fresh installs without torch: the newest libraries that the ranges allow on a second Python, and the oldest."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -14,11 +15,34 @@ from tests.processes import ROOT
 
 pytestmark = pytest.mark.slow
 
+# Between them, these use every library that the package needs.
+ON_THE_OLDEST = (
+    "tests/test_locks.py",
+    "tests/test_storage.py",
+    "tests/data/test_graphs.py",
+    "tests/data/test_sentences.py",
+    "tests/data/test_stories.py",
+    "tests/data/test_story_files.py",
+    "tests/data/test_tokens.py",
+    "tests/evaluation/test_compare.py",
+    "tests/evaluation/test_further.py::test_each_goes_through_compare_with_several_references",
+    "tests/evaluation/test_metrics.py",
+    "tests/evaluation/test_report.py::test_the_page_has_scores_and_curves_and_needs_no_other_file",
+    "tests/formats/test_version_1.py::test_the_run_is_extended",
+    "tests/model/test_download.py::test_a_bart_downloads_by_name_and_then_needs_no_network",
+    "tests/model/test_download.py::test_a_failed_download_names_the_file_and_the_cause",
+    "tests/training/test_faults.py",
+)
+
 
 def run(*command, **options):
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
     assert done.returncode == 0, done.stdout[-20_000:]
     return done.stdout
+
+
+def as_quick_tests():
+    return {name: value for name, value in os.environ.items() if name not in ("CEG_SLOW_TESTS", "XLA_FLAGS")}
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +74,28 @@ def test_quickstart_runs_from_an_install(environment, tmp_path, source):
 def test_the_tests_pass_on_the_second_python(environment):
     run(environment / "pip", "install", "-e", f"{ROOT}[dev]")
     print(run(environment / "python", "-c", "import sys, jax; print(sys.version, jax.__version__)"))
-    quick = {name: value for name, value in os.environ.items() if name not in ("CEG_SLOW_TESTS", "XLA_FLAGS")}
     command = [environment / "pytest", "-q", "-n", "2", "--dist=loadfile", "-m", "not slow"]
-    print(run(*command, cwd=ROOT, env=quick).splitlines()[-1])
+    print(run(*command, cwd=ROOT, env=as_quick_tests()).splitlines()[-1])
+
+
+def test_the_lowest_versions_that_are_allowed_install_together_and_work(tmp_path):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    ranges = [*project["dependencies"], *project["optional-dependencies"]["buckets"]]
+    assert all(">=" in each for each in ranges)
+    # They are pinned, since a resolver that is asked for the lowest passes over a bound that it cannot meet.
+    lowest = [each.replace(">=", "==") for each in ranges]
+    uv, python = [sys.executable, "-m", "uv"], tmp_path / "venv" / "bin" / "python"
+    run(*uv, "venv", f"--python={sys.executable}", tmp_path / "venv")
+    run(*uv, "pip", "install", f"--python={python}", *lowest, "pytest", "hypothesis", "-e", ROOT)
+    print(
+        run(
+            python, "-m", "pytest", "-q", "--disable-warnings", *ON_THE_OLDEST, cwd=ROOT, env=as_quick_tests()
+        ).splitlines()[-1]
+    )
+    # The tests above only stand in for `datasets`, which also reads a folder.
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / "train.csv").write_text("text\nAl ran.\n")
+    script = "from ceg_jax.data.hub import hub_parts; print(*hub_parts('set')[0].records)"
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache")}
+    assert "Al ran." in run(python, "-c", script, cwd=tmp_path, env=offline)
+    shutil.rmtree(tmp_path / "venv")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from ceg_jax import sharding, storage
+from ceg_jax import locks, sharding, storage
 from ceg_jax.data.endings import GENERATION
 from ceg_jax.data.fingerprints import fingerprint, story_fingerprint
 from ceg_jax.data.likelihoods import LIKELIHOODS
@@ -57,7 +57,7 @@ def subfolder(folder: Place, way: str) -> Place:
 
 
 def lock(folder: Place) -> AbstractContextManager[None]:
-    return storage.lock(folder, f"Another command is writing {folder}. Wait for it, or choose another --output.")
+    return locks.lock(folder, f"Another command is writing {folder}. Wait for it, or choose another --output.")
 
 
 def finish(draft: Place, ways: Iterable[str]) -> None:

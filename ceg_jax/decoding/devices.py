@@ -18,7 +18,9 @@ class Devices:
 
     def call(self, program: Callable[..., Any], *packed: Any, **static: Any) -> Any:
         """program(params, *packed, **static). Every array in and out starts with the packs' axis."""
-        return compiled(program, self.mesh, **static)(self.params, packed)
+        results = compiled(program, self.mesh, **static)(self.params, packed)
+        # On a CPU, NumPy's view of a result that found no memory aborts the process. Waiting raises an error instead.
+        return jax.block_until_ready(results) if sharding.platform_of(self.mesh) == "cpu" else results
 
 
 @functools.cache

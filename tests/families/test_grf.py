@@ -1,5 +1,6 @@
 """GRF against its authors' numbers, and its graph."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from ceg_jax.families.grf.concepts import concept_graph
 from ceg_jax.families.grf.model import Reasoner
 from ceg_jax.families.grf.subgraphs import SOURCE, TARGET, Concepts
 from ceg_jax.families.saved import load_params, load_spec
+from tests import tiny
 from tests.families import equations, small
 
 # The numbers are from the release's `MultiHopGen`, given this model's weights and these stories' subgraphs.
@@ -30,9 +32,17 @@ def grf():
 def test_its_three_losses_and_greedy_endings_are_the_releases(grf):
     spec, params = grf
     expected = json.loads(RELEASE.read_text())
-    terms = jax.jit(spec.loss)(params, small.batch_of(spec), None)
+    terms = jax.jit(dataclasses.replace(spec, dropout=0.0).loss)(params, small.batch_of(spec), jax.random.key(0))
     assert {name: float(term.mean) for name, term in terms.items()} == pytest.approx(expected["losses"], rel=1e-5)
     assert small.endings_of(spec, params) == expected["endings"]
+
+
+def test_outside_training_the_endings_loss_is_its_likelihood_in_decoding(grf):
+    spec, params = grf
+    stories = [*tiny.STORIES[:2], *(dataclasses.replace(s, ending="She fell.") for s in tiny.STORIES[2:])]  # no concept
+    scores = small.writer_of(spec, params).likelihoods([(story, [story.ending]) for story in stories])
+    loss = jax.jit(spec.loss)(params, small.batch_of(spec, stories), None)["ending"]
+    assert float(loss.sum) == pytest.approx(-sum(score for [(score, _)] in scores), rel=1e-5)
 
 
 def test_relations_are_merged_and_reversed_and_only_the_stories_concepts_can_be_reached(grf, tmp_path):

@@ -1,5 +1,6 @@
 """What format version 2 stored still opens. The files in v2/ are a record: never write them again."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 import jax
 import pytest
 
-from ceg_jax import load_model
+from ceg_jax import Model, load_model
+from ceg_jax.families.saved import load_spec
 from tests import tiny
 
 V2 = Path(__file__).parent / "v2"
@@ -16,7 +18,10 @@ V2 = Path(__file__).parent / "v2"
 @pytest.mark.parametrize("family", ["ceg", "gpt2", "seq2seq", "grf", "iega", "tcvae"])
 def test_a_saved_model_gives_the_loss_that_it_gave(family):
     model, recorded = load_model(V2 / family), json.loads((V2 / "losses.json").read_text())
-    total = jax.jit(model.loss)(model.params, model.batch(tiny.STORIES)).total
+    key = None
+    if family == "grf":  # version 2 gave its training loss without a key too
+        model, key = Model(dataclasses.replace(load_spec(V2 / family), dropout=0.0), model.params), jax.random.key(0)
+    total = jax.jit(model.loss)(model.params, model.batch(tiny.STORIES), key).total
     assert float(total) == pytest.approx(recorded[family], abs=1e-4)
 
 

@@ -35,7 +35,8 @@ from ceg_jax.nn.loss import Term, labelled_logits, token_nats
 from ceg_jax.nn.tensors import Params
 from ceg_jax.settings import Settings
 
-LEAST_PROBABILITY = 1e-5
+LEAST_IN_TRAINING = 1e-5  # the release's floor under a token's probability
+LEAST_PROBABILITY = 1e-37
 NODE_ROUNDING = 128  # in decoding
 
 Weight = Annotated[float, Field(ge=0)]
@@ -63,6 +64,7 @@ class GrfFamily(GraphFamily, Gpt2Family):
     PACKER = GrfPacker  # type: ignore[assignment]
 
     def loss(self, params: Params, batch: GrfBatch, key: Array | None) -> dict[str, Term]:  # type: ignore[override]
+        """With a key it is the release's training loss. Without one, the ending's is its likelihood in decoding."""
         outcome = self.outcome(params, batch, key)
         gate_nats = optax.sigmoid_binary_cross_entropy(outcome.gates, outcome.is_target) * outcome.is_gated
         # The release divides by its padded sizes.
@@ -95,9 +97,13 @@ class GrfFamily(GraphFamily, Gpt2Family):
         is_gated = labelled & ((owners[..., None] == owners[:, None]) & is_target[:, None]).any(axis=-1)
 
         gates = reasoner.gate(take_each(states[:, 0], labels.slots))
-        share = jax.nn.sigmoid(gates) * is_gated
+        if key is None:
+            may_copy, least = (graph.roles[stories] > SOURCE).any(axis=-1), LEAST_PROBABILITY
+        else:  # only training may look at the gold ending to shut the gate
+            may_copy, least = is_gated, LEAST_IN_TRAINING
+        share = jax.nn.sigmoid(gates) * may_copy
         written = jnp.exp(-token_nats(labelled_logits(states, labels, embedding, self.compute), labels.targets))
-        nats = -jnp.log(jnp.maximum((1 - share) * written + share * copied, LEAST_PROBABILITY)) * labelled
+        nats = -jnp.log(jnp.maximum((1 - share) * written + share * copied, least)) * labelled
         return Outcome(nats, gates, is_target, is_gated, triple_nats)
 
     def _read(self, params: Params, batch: GrfBatch, key: Array | None) -> tuple[Array, Array]:
@@ -120,7 +126,7 @@ class GrfFamily(GraphFamily, Gpt2Family):
             share = (jax.nn.sigmoid(reasoner.gate(states[0])) * (graph.roles > SOURCE).any(axis=1)[:, None])[..., None]
             add = jax.vmap(lambda written, tokens, copied: written.at[:, tokens].add(copied))
             mixed = add((1 - share) * jax.nn.softmax(logits[0]), graph.tokens, share * concepts)
-            return jnp.log(jnp.maximum(mixed, 1e-37))[None], inputs[0], (gpt2_cache, cache[1])
+            return jnp.log(jnp.maximum(mixed, LEAST_PROBABILITY))[None], inputs[0], (gpt2_cache, cache[1])
 
         return step, (gpt2_cache, (nodes, graph))
 

@@ -8,6 +8,7 @@ import pytest
 
 from ceg_jax import load_model
 from ceg_jax.cli import main
+from ceg_jax.data.relations import PAPER_RELATIONS
 from ceg_jax.data.stories import read_stories
 from ceg_jax.experiments import parity
 from ceg_jax.families.ceg.pytorch.checkpoint_file import read_checkpoint
@@ -17,6 +18,11 @@ from tests import tiny
 torch = pytest.importorskip("torch")
 
 FC1 = "bart_model.model.decoder.layers.0.fc1.weight"
+
+
+def as_the_releases(memory="states", **sizes):
+    spec = tiny.spec(memory, release_tokens=True, **sizes)
+    return dataclasses.replace(spec, relations=spec.relations and PAPER_RELATIONS, label_relations=PAPER_RELATIONS)
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +74,7 @@ def round_trip(ceg, world, tmp_path):
     """Exports a tiny model, lets `change` alter the file's contents, and imports it into tmp_path/back."""
 
     def run(change=lambda stored: None, spec=None, rewrite=lambda data: data):
-        spec, file = spec or tiny.spec(release_tokens=True), tmp_path / "model.ckpt"
+        spec, file = spec or as_the_releases(), tmp_path / "model.ckpt"
         save_model(tmp_path / "model", spec, tiny.params(spec.config))
         assert ceg("export", f"--model={tmp_path / 'model'}", f"--output={file}")[0] == 0
         stored = torch.load(file, weights_only=True)
@@ -84,8 +90,7 @@ def round_trip(ceg, world, tmp_path):
 
 @pytest.mark.parametrize("memory", ["text", "none"])
 def test_a_model_comes_back_with_its_memory_relations_and_weights(round_trip, tmp_path, memory):
-    spec = tiny.spec(memory, release_tokens=True)
-    spec = dataclasses.replace(spec, relations=spec.relations[:2])
+    spec = as_the_releases(memory)
     status, output, _ = round_trip(spec=spec)
     assert status == 0
     assert output.splitlines()[-1].startswith("python evaluate.py") and "--release_positions" in output
@@ -94,11 +99,29 @@ def test_a_model_comes_back_with_its_memory_relations_and_weights(round_trip, tm
     jax.tree.map(np.testing.assert_array_equal, load_params(tmp_path / "back", back), tiny.params(spec.config))
 
 
-def test_a_subset_of_relations_gets_a_warning(round_trip, tmp_path):
+def test_a_checkpoint_that_the_release_trained_on_the_wrong_prompts_is_refused(round_trip):
     settings = {"inference_type": "all_hidden_states", "relation_type_list": [1, 6]}
     status, _, log = round_trip(lambda stored: stored.update(hyper_parameters=settings))
-    assert status == 0 and "paired events with the wrong" in log
-    assert [relation.name for relation in load_spec(tmp_path / "back").relations] == ["cause_emotion", "effect_emotion"]
+    assert status == 2 and "wrong sentences' prompts" in log
+
+
+def test_a_checkpoint_that_was_exported_with_its_own_relations_keeps_them(round_trip, tmp_path):
+    own = {"relation_type_list": [0, 1], "ceg_jax": {"relations": list(map(dataclasses.asdict, tiny.RELATIONS))}}
+    assert round_trip(lambda stored: stored["hyper_parameters"].update(own))[0] == 0
+    assert load_spec(tmp_path / "back").relations == tiny.RELATIONS[:2]
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        (tiny.spec(release_tokens=True), "relations of its own"),
+        (dataclasses.replace(as_the_releases(), relations=PAPER_RELATIONS[:2]), "only some of the relations"),
+    ],
+)
+def test_a_model_that_the_release_would_prompt_wrongly_is_not_exported(ceg, tmp_path, spec, message):
+    save_model(tmp_path / "model", spec, tiny.params(spec.config))
+    status, _, log = ceg("export", f"--model={tmp_path / 'model'}", f"--output={tmp_path / 'a.ckpt'}")
+    assert status == 2 and message in log
 
 
 def test_pickled_code_is_not_run(round_trip, tmp_path):
@@ -124,8 +147,8 @@ def test_pickled_code_is_not_run(round_trip, tmp_path):
         ({"change": lambda s: s["hyper_parameters"].update(one_crossattention=False)}, "--one_crossattention"),
         ({"change": lambda s: s["hyper_parameters"].update(inference_type="other")}, "Choose the memory with --memory"),
         ({"change": lambda s: s.pop("state_dict")}, "has no state_dict"),
-        ({"spec": tiny.spec(release_tokens=True, d_model=16)}, "name that with --pretrained"),
-        ({"spec": tiny.spec(release_tokens=True, encoder_layers=2)}, "name that with --pretrained"),
+        ({"spec": as_the_releases(d_model=16)}, "name that with --pretrained"),
+        ({"spec": as_the_releases(encoder_layers=2)}, "name that with --pretrained"),
         ({"rewrite": lambda data: data[: len(data) // 2]}, "is cut short"),
         ({"rewrite": lambda data: b"<html>Quota exceeded</html>"}, "is not a PyTorch checkpoint"),
     ],

@@ -1,7 +1,6 @@
 """Checkpoints of the authors' release, in and out."""
 
 import dataclasses
-import logging
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -22,10 +21,9 @@ from ceg_jax.nn.bart.config import BartConfig
 from ceg_jax.nn.tensors import Params
 from ceg_jax.storage import Place
 
-log = logging.getLogger(__name__)
-
 INFERENCE_TYPES = {"states": "all_hidden_states", "text": "inference_ids", "none": "no_inference"}
 
+_SUBSET_FAULT = "With a subset, the release pairs events with the wrong sentences' prompts."
 _STACKS = {
     "encoder": "bart_model.model.encoder",
     "inference_decoder": "bart_model.model.decoder",
@@ -48,12 +46,9 @@ def import_checkpoint(path: Place, pretrained: Pretrained, memory: str | None) -
     config = ModelConfig(pretrained.bart, memory or _memory(settings, path))
     label_relations, relations = _relations(settings, path)
     if config.writes_events and relations != label_relations and "ceg_jax" not in settings:
-        log.warning(
-            "%s was trained on %d of the %d relations. With a subset, the release paired events with the wrong "
-            "sentences' prompts. They are paired correctly here, so the outputs will differ from the release's.",
-            path,
-            len(relations),
-            len(label_relations),
+        raise UserError(
+            f"{path} was trained on {len(relations)} of the {len(label_relations)} relations. {_SUBSET_FAULT} That "
+            "is not built here, so its outputs would not be the release's. Train it here with model.relation_types."
         )
     spec = CegFamily(
         config,
@@ -66,12 +61,13 @@ def import_checkpoint(path: Place, pretrained: Pretrained, memory: str | None) -
 
 
 def export_checkpoint(spec: CegFamily, params: Params, path: Place) -> None:
-    if spec.label_relations != PAPER_RELATIONS:
-        log.warning("This model has relations of its own. The release knows only the paper's prompts.")
-    kept = spec.relations or spec.label_relations
+    if spec.relations and spec.label_relations != PAPER_RELATIONS:
+        raise UserError("This model has relations of its own, and the release would give it the paper's prompts.")
+    if spec.relations not in ((), PAPER_RELATIONS):
+        raise UserError(f"This model reads only some of the relations. {_SUBSET_FAULT}")
     settings = {
         "inference_type": INFERENCE_TYPES[spec.config.memory],
-        "relation_type_list": [spec.label_relations.index(relation) for relation in kept],
+        "relation_type_list": list(range(len(spec.label_relations))),
         "one_crossattention": True,
         "ceg_jax": {"relations": [dataclasses.asdict(relation) for relation in spec.label_relations]},
     }

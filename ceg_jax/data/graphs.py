@@ -6,6 +6,7 @@ import csv
 import functools
 import hashlib
 import itertools
+import json
 import logging
 import re
 import unicodedata
@@ -42,9 +43,11 @@ SAMPLE = Path(__file__).parent / "sample" / "graph.tsv"
 CACHED_FROM_BYTES = 2_000_000
 
 _NUMBERS = {name: number for number, name in enumerate(RELATIONS)}
-_HEADS, _TAILS = {"head", "start", "subject", "source"}, {"tail", "end", "object", "target"}
+_HEADS = {"head", "start", "subject", "source", "from", "h", "src", "subj"}
+_TAILS = {"tail", "end", "object", "target", "to", "t", "dst", "obj"}
 _KINDS = {"relation", "relations", "rel", "predicate", "label", "type", "edge"}  # the mark of a header
 _SEARCHED_LINES = 50
+_DELIMITERS = "\t,; "
 _WORD = re.compile(r"(?:/c/en/([^\W\d_]+)(?:/.*)?|([^\W\d_]+))")
 
 
@@ -61,6 +64,7 @@ class _Layout:
     start: int  # the row after any header or title
     first_row: int  # with a known relation
     width: int  # the cells of the first row
+    has_header: bool
 
 
 def read_graph(name: str) -> Graph:
@@ -70,7 +74,9 @@ def read_graph(name: str) -> Graph:
         arrays = _read(path)
     else:
         with storage.on_disk(path) as local, local.open("rb") as file:
-            arrays = cached(f"edges-2-{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}", lambda: _read(path))
+            arrays = cached(f"edges-3-{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}", lambda: _read(path))
+    for level, note in json.loads(arrays["notes"].tobytes()):  # kept with the edges, so that the cache says them too
+        log.log(level, "%s: %s", path, note)
     graph = Graph(arrays["words"].tobytes().decode().split(), arrays["triples"])
     head, relation, tail = graph.triples[0]
     first = f"{graph.words[head]}, {RELATIONS[relation]}, {graph.words[tail]}"
@@ -80,7 +86,8 @@ def read_graph(name: str) -> Graph:
 
 def _read(path: Place) -> Arrays:
     number_of, found = collections.defaultdict[str, int](itertools.count().__next__), array.array("i")
-    for head, relation, tail in _edges(path):
+    notes: list[tuple[int, str]] = []
+    for head, relation, tail in _edges(path, notes):
         found.extend((number_of[head], relation, number_of[tail]))
     if not found:
         raise UserError(f"{path} has no edge between two single English words.")
@@ -88,16 +95,18 @@ def _read(path: Place) -> Arrays:
     places[[number_of[word] for word in words]] = np.arange(len(words))
     triples = np.array(found, np.int32).reshape(-1, 3)
     triples[:, ::2] = places[triples[:, ::2]]
-    return {"words": np.frombuffer(" ".join(words).encode(), np.uint8), "triples": np.unique(triples, axis=0)}
+    texts = {"words": " ".join(words), "notes": json.dumps(notes)}
+    arrays = {name: np.frombuffer(text.encode(), np.uint8) for name, text in texts.items()}
+    return arrays | {"triples": np.unique(triples, axis=0)}
 
 
-def _edges(path: Place) -> Iterator[tuple[str, int, str]]:
-    lines = streamed_lines(path)
-    top = list(itertools.islice(lines, _SEARCHED_LINES))
-    layout, unknown = _layout(top, path), collections.Counter[str]()
+def _edges(path: Place, notes: list[tuple[int, str]]) -> Iterator[tuple[str, int, str]]:
+    """Adds what it left out to `notes`, each with its level in the log."""
+    layout, unknown = _layout(_telling_lines(path), path), collections.Counter[str]()
     passed_over, example = 0, ""
+    doubtful: list[str] = []  # the first row, while it may be a header with names that are not known here
     (head, relation, tail), needed = layout.columns, max(layout.columns) + 1
-    for number, line in itertools.chain((pair for pair in top if pair[0] >= layout.start), lines):
+    for number, line in itertools.dropwhile(lambda pair: pair[0] < layout.start, streamed_lines(path)):
         cells = _cells(line, layout.delimiter)
         if len(cells) != layout.width:
             filled = len(without_trailing_blanks(cells))
@@ -116,35 +125,61 @@ def _edges(path: Place) -> Iterator[tuple[str, int, str]]:
                     raise UserError(f"{path}, row {number}: this is another header, with its columns in another order.")
             elif any(map(str.strip, cells)):
                 unknown[cells[relation][:40] if len(unknown) < 100 else "..."] += 1
+                if number == layout.start and not layout.has_header:
+                    doubtful = cells
+                elif doubtful and cells[relation] == doubtful[relation] and cells != doubtful:
+                    doubtful = []
         elif (start := _word(cells[head])) and (end := _word(cells[tail])):
             yield start, kind, end
         else:
             passed_over += 1
             example = example or f"row {number}: {cells[head][:40]!r} and {cells[tail][:40]!r}"
+    if doubtful:
+        raise _unclear_head(path, layout.start)
     if passed_over:
-        log.info("%s: %s rows do not join two single English words, such as %s.", path, f"{passed_over:,}", example)
+        notes.append((logging.INFO, f"{passed_over:,} rows do not join two single English words, such as {example}."))
     if unknown:
         names = ", ".join(repr(name) for name, _ in unknown.most_common(3))
-        log.warning(
-            "%s: %d rows are left out, since ConceptNet has no relation such as %s.", path, unknown.total(), names
-        )
+        note = f"{unknown.total():,} rows are left out, since ConceptNet has no relation such as {names}."
+        notes.append((logging.WARNING, note))
+
+
+def _telling_lines(path: Place) -> list[tuple[int, str]]:
+    """The first lines, and those from the first of ConceptNet's relations on. A file may be sorted by relation."""
+    found: list[tuple[int, str]] = []
+    lines = streamed_lines(path)
+    for number, line in lines:
+        if any(_relation_columns(line, delimiter) for delimiter in _DELIMITERS):
+            return [*found, (number, line), *itertools.islice(lines, _SEARCHED_LINES)]
+        if len(found) < _SEARCHED_LINES:
+            found.append((number, line))
+    raise UserError(f"{path} is not a graph: no row has a head, a relation of ConceptNet's such as IsA, and a tail.")
+
+
+def _relation_columns(line: str, delimiter: str) -> list[int]:
+    """Empty for a title, and for a phrase such as "it causes harm" in a row that has other delimiters."""
+    if delimiter == " " and any(line.count(other) >= 2 for other in _DELIMITERS[:-1]):
+        return []
+    cells = without_trailing_blanks(_cells(line, delimiter))
+    return [column for column, cell in enumerate(cells) if _relation(cell) is not None] if len(cells) >= 3 else []
+
+
+def _unclear_head(path: Place, row: int) -> UserError:
+    return UserError(
+        f"{path}, row {row}: it is not clear which cell is the head. Give the file a header that names the columns "
+        "head, relation and tail, in place of any other."
+    )
 
 
 def _layout(lines: Sequence[tuple[int, str]], path: Place) -> _Layout:
     """By where ConceptNet's relations stand, and by the header if there is one."""
 
     def relations(delimiter: str) -> list[tuple[int, int]]:
-        """The row and the column of each, in rows that are not a header or a title."""
-        rows = [(number, _cells(line, delimiter)) for number, line in lines]
-        rows = [(number, cells) for number, cells in rows if len(without_trailing_blanks(cells)) >= 3]
-        return [(number, n) for number, cells in rows for n, cell in enumerate(cells) if _relation(cell) is not None]
+        """The row and the column of each."""
+        return [(number, column) for number, line in lines for column in _relation_columns(line, delimiter)]
 
-    delimiter = max("\t,; ", key=lambda delimiter: len(dict(relations(delimiter))))
-    if not (places := relations(delimiter)):
-        raise UserError(
-            f"{path} is not a graph: none of its first {_SEARCHED_LINES} rows has a head, a relation of ConceptNet's "
-            "such as IsA, and a tail."
-        )
+    delimiter = max(_DELIMITERS, key=lambda delimiter: len(dict(relations(delimiter))))
+    places = relations(delimiter)
     [(column, _)] = collections.Counter(n for _, n in places).most_common(1)
     first_row = min(number for number, n in places if n == column)
     rows = {number: _cells(line, delimiter) for number, line in lines if number <= first_row}
@@ -159,17 +194,14 @@ def _layout(lines: Sequence[tuple[int, str]], path: Place) -> _Layout:
         first = int(is_label)  # ConceptNet's name for the edge, or a row's number
         is_named = any(column_key(cell) in _KINDS for above in rows.values() for cell in above[column : column + 1])
         if is_named or column > first + 1 or len(cells) < first + 3:
-            raise UserError(
-                f"{path}, row {first_row}: it is not clear which cell is the head. Give it a header that names the "
-                "columns head, relation and tail."
-            )
+            raise _unclear_head(path, first_row)
         head, tail = (n for n in range(first, first + 3) if n != column)
     start = first_row
     for number, above in reversed(rows.items()):  # rows of unknown relations, which are to be counted
         if len(without_trailing_blanks(above)) != len(without_trailing_blanks(cells)) or _header_columns(above):
             break
         start = number
-    return _Layout(delimiter, (head, column, tail), start, first_row, len(cells))
+    return _Layout(delimiter, (head, column, tail), start, first_row, len(cells), bool(headers))
 
 
 def _header_columns(cells: Sequence[str]) -> tuple[int, int] | None:

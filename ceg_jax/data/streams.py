@@ -15,12 +15,12 @@ from ceg_jax.storage import Place
 LINES_BETWEEN_UPDATES = 20_000
 
 
-def streamed_lines(path: Place) -> Iterator[tuple[int, str]]:
+def streamed_lines(path: Place, errors: str = "strict") -> Iterator[tuple[int, str]]:
     """The number and the text of each line that is not blank, without its line end."""
     require_file(path, MAX_STREAM_BYTES)
     with path.open("rb") as raw, progress(path.name, path.stat().st_size // 10**6, "MB") as advance:
         source: Any = gzip.GzipFile(fileobj=raw) if path.suffix.lower() == ".gz" else raw
-        lines, done = lines_of(path, lambda: io.TextIOWrapper(source, "utf-8-sig", newline="")), 0
+        lines, done = lines_of(path, lambda: io.TextIOWrapper(source, "utf-8-sig", errors, newline="")), 0
         try:
             for number, line in enumerate(lines, 1):
                 if number % LINES_BETWEEN_UPDATES == 0 and (more := raw.tell() // 10**6 - done):

@@ -71,7 +71,7 @@ def test_a_gzipped_file_is_read_and_a_cut_one_refused(tmp_path):
         ("", "not a graph"),
         ("Once there was a dog.\n", "not a graph"),
         ("dog,pet,IsA\n", "which cell is the head"),
-        ("to,relation,from\npet,IsA,dog\n", "which cell is the head"),
+        ("b,relation,a\npet,IsA,dog\n", "which cell is the head"),
         ("relation,lang,word1,word2\nIsA,en,dog,pet\n", "which cell is the head"),
         ("dog IsA pet\ndog IsA good pet\n", "row 2: the row has 4 cells"),
         ("dog\tIsA\tpet\ncat\tIsA\n", "row 2: the row has 2 cells"),
@@ -109,7 +109,7 @@ def test_the_released_triples_are_read_whole(shared):
 
 
 def vectors(tmp_path, content):
-    (tmp_path / "glove.txt").write_text(content)
+    (tmp_path / "glove.txt").write_bytes(content.encode() if isinstance(content, str) else content)
     return dict(read_word_vectors(str(tmp_path / "glove.txt"), 2, {"dog", "."}.__contains__))
 
 
@@ -128,6 +128,10 @@ def test_word_vectors_are_read_for_the_words_that_are_wanted(tmp_path, header):
         ("cat 1 2\ndog 1", "row 2"),
         ("dog 0,5 nan", "row 1"),
         ("cat 1 2\ndog 1 2 3", "row 2"),
+        ("400000 2\ncat 1 2\ndog 3 4\n", "promises 400,000 words in its first line, and holds 2"),
+        ("dog 1 2\ncat 0.", "is cut short"),
+        (b"1 2\ndog " + np.float32([0.3, -1.7]).tobytes() + b"\n", "word2vec's binary format, and the text format"),
+        (b"\xba\x16\x4f\x2f\x0c\0\0\0", "fastText's binary format"),
     ],
 )
 def test_wrong_word_vectors_are_refused(tmp_path, content, message):
@@ -144,3 +148,27 @@ def test_rows_that_are_not_of_single_words_are_counted(tmp_path, caplog):
 def test_a_word_is_the_same_however_its_letters_are_encoded(tmp_path):
     typed = edges(tmp_path, "\uff44\uff4f\uff47,AtLocation,cafe\u0301")
     assert typed == edges(tmp_path, "dog,AtLocation,caf\u00e9")
+
+
+@pytest.mark.parametrize("header", ["to,r,from", "to,relation,from", "t,r,h", "dst,link,src"])
+def test_a_header_gives_the_order_of_the_columns(tmp_path, warnings, header):
+    assert edges(tmp_path, f"{header}\npet,IsA,dog\n") == EDGES[:1] and not warnings()
+
+
+@pytest.mark.parametrize("header", ["o,p,s", "right,link,left"])
+def test_a_header_with_unknown_names_is_not_taken_for_an_edge(tmp_path, header):
+    with pytest.raises(UserError, match="row 1: it is not clear which cell is the head"):
+        edges(tmp_path, f"{header}\npet,IsA,dog\n{header}\npet,IsA,cat\n")
+
+
+def test_conceptnets_relations_may_come_late_and_the_cache_still_counts_the_others(tmp_path, monkeypatch, warnings):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(graphs, "CACHED_FROM_BYTES", 0)
+    content = "".join(f"PersonX causes {n} fires\txWant\tnone\n" for n in range(120)) + "dog\tIsA\tpet\n"
+    assert edges(tmp_path, content) == edges(tmp_path, content) == EDGES[:1]
+    assert warnings().count("120 rows are left out") == 2
+
+
+def test_a_word_that_is_not_utf8_or_is_an_odd_space_is_passed_over(tmp_path):
+    found = vectors(tmp_path, b"4 2\npi\xf1ata 1 2\n\xc2\xa0 5 6\ndog\xc2\xa0days 7 8\ndog 3 4\n")
+    assert {word: vector.tolist() for word, vector in found.items()} == {"dog": [3, 4]}

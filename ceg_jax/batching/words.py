@@ -13,6 +13,7 @@ from ceg_jax.storage import Place
 
 _WORD = r"\w+(?:(?:['\u2019]|(?<=\d)[.,:](?=\d))\w+)*|\S"
 _GAP = re.compile(r" (?=[.,!?;:%)])|(?<=[($]) |(?<=\w) (?=- \w)|(?<=\w -) (?=\w)")
+_LOOSE_CLITIC = re.compile(r"(?<=\w) ' (?=(?:s|re|ve|ll|d|m)\b)")  # from stories that have "tom 's"
 _QUOTED = re.compile(r'" (.*?) "')
 
 
@@ -56,4 +57,4 @@ class WordTokenizer(Tokenizer):
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         spaced = self._backend.decode_batch([[id for id in ids if id >= len(self.SPECIAL_TOKENS)] for ids in sequences])
-        return [_GAP.sub("", _QUOTED.sub(r'"\1"', text)) for text in spaced]
+        return [_GAP.sub("", _QUOTED.sub(r'"\1"', _LOOSE_CLITIC.sub("'", text))) for text in spaced]

@@ -1,8 +1,8 @@
 """T-CVAE as a family."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +19,14 @@ from ceg_jax.decoding.search import StepFunction, ancestors
 from ceg_jax.errors import UserError
 from ceg_jax.families.tcvae.model import Gaussian, Tcvae, random_params
 from ceg_jax.families.tcvae.packer import TcvaeBatch, TcvaePacker
-from ceg_jax.families.tcvae.words import CaselessTokenizer
+from ceg_jax.families.tcvae.words import CaselessTokenizer, start_with_capitals
 from ceg_jax.families.with_vectors import VectorFamily
 from ceg_jax.nn.attention import KeyValues
 from ceg_jax.nn.indexing import take_each
 from ceg_jax.nn.loss import Term, token_nats
 from ceg_jax.nn.tensors import Params
 from ceg_jax.settings import Size
+from ceg_jax.storage import Place
 
 DROPOUT = 0.15
 PADDED_STORY = 105  # by which the release divides its reconstruction
@@ -60,6 +61,22 @@ class TcvaeFamily(VectorFamily):
     WORDS = CaselessTokenizer
     OTHER_WORDS_START_AT_ZERO = False
     DECODING_SHARE = 1 / 6  # it has no posterior pass
+
+    tokenizer: CaselessTokenizer
+
+    @classmethod
+    def create(cls, options: Options, stories: Sequence[Story]) -> Self:
+        spec, capitalises = super().create(options, stories), start_with_capitals(s.ending or "" for s in stories)
+        return replace(spec, tokenizer=spec.tokenizer.with_capitals(capitalises))
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"capitalises": self.tokenizer.capitalises}
+
+    @classmethod
+    def restore(cls, stored: dict[str, Any], folder: Place) -> Self:
+        spec = super().restore(stored, folder)
+        capitalises = stored.get("capitalises", spec.tokenizer.capitalises)  # in version 2, only its words tell
+        return replace(spec, tokenizer=spec.tokenizer.with_capitals(capitalises))
 
     def init(self, key: Array) -> Params:
         sizes = (getattr(self.options, name) for name in ("word_width", "width", "layers", "latent"))

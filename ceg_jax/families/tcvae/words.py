@@ -1,6 +1,7 @@
 """Words without case, split as in the Penn Treebank. Each is written in its commonest spelling."""
 
 import collections
+import copy
 import re
 from collections.abc import Iterable, Sequence
 from typing import Self
@@ -19,6 +20,12 @@ class CaselessTokenizer(WordTokenizer):
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         super().__init__(backend)
         self._ids = {word.lower(): id for word, id in backend.get_vocab().items() if word not in self.SPECIAL_TOKENS}
+        self.capitalises = any(word != word.lower() for word in backend.get_vocab())  # an ending's first letter
+
+    def with_capitals(self, capitalises: bool) -> Self:
+        changed = copy.copy(self)
+        changed.capitalises = capitalises
+        return changed
 
     @staticmethod
     def words(text: str) -> list[str]:
@@ -44,4 +51,12 @@ class CaselessTokenizer(WordTokenizer):
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         texts = (_BEFORE_CLITIC.sub("", text) for text in super().decode(sequences))
+        if not self.capitalises:
+            return list(texts)
         return [_FIRST_LETTER.sub(lambda letter: letter[0].upper(), text, count=1) for text in texts]
+
+
+def start_with_capitals(texts: Iterable[str]) -> bool:
+    """Whether most do."""
+    letters = [found[0] for found in map(_FIRST_LETTER.search, texts) if found]
+    return sum(map(str.isupper, letters)) >= sum(map(str.islower, letters))

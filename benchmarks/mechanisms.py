@@ -13,7 +13,7 @@ import numpy as np
 import scipy.special
 
 from benchmarks.flags import run_command
-from ceg_jax import Model, Story, runtime, storage
+from ceg_jax import Model, Story, hub, runtime
 from ceg_jax.batching.batches import Batches
 from ceg_jax.cli.data_flags import add_data_flags, select_stories
 from ceg_jax.families.base import Family
@@ -29,7 +29,7 @@ LATENT_SEEDS = 5
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.mechanisms", description=__doc__)
-    parser.add_argument("--model", type=storage.locate, required=True, metavar="DIR", help="a saved model")
+    parser.add_argument("--model", type=hub.locate_model, required=True, metavar="DIR", help="a saved model")
     add_data_flags(parser, required=True)
     args = parser.parse_args()
     runtime.configure()

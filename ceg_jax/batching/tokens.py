@@ -9,11 +9,12 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import tokenizers
 
+from ceg_jax import storage
 from ceg_jax.batching.ragged import Ragged
 from ceg_jax.errors import UserError
 from ceg_jax.storage import Place
@@ -21,6 +22,9 @@ from ceg_jax.storage import Place
 # Cuts a text before each space that leads a word. Every pre-tokenizer cuts there too, so no token spans the cut.
 _WORD = re.compile(r".[^ ]*(?: (?!\S)[^ ]*)*", re.DOTALL)
 _WHOLE_TEXT = re.compile(r".+", re.DOTALL)
+
+DECLARATIONS = ("special_tokens_map.json", "tokenizer_config.json")  # what transformers reads beside the vocabulary
+_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 
 
 class Tokenizer(ABC):
@@ -42,9 +46,12 @@ class Tokenizer(ABC):
     def __len__(self) -> int:
         return self._backend.get_vocab_size()
 
+    def vocabulary(self) -> dict[str, int]:
+        return self._backend.get_vocab()
+
     @functools.cached_property
     def checksum(self) -> int:
-        return zlib.crc32(json.dumps(self._backend.get_vocab(), sort_keys=True).encode())
+        return zlib.crc32(json.dumps(self.vocabulary(), sort_keys=True).encode())
 
     @property
     def never_written(self) -> tuple[int, ...]:
@@ -83,7 +90,8 @@ class ByteTokenizer(Tokenizer):
         backend.encode_special_tokens = True  # a literal "</s>" in a story is text
         backend.no_padding()
         backend.no_truncation()
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        self.adds_prefix_space = getattr(backend.pre_tokenizer, "add_prefix_space", False)
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=self.adds_prefix_space)
         backend.decoder = tokenizers.decoders.ByteLevel()
         super().__init__(backend)
         added = backend.get_added_tokens_decoder().values()
@@ -104,21 +112,57 @@ class ByteTokenizer(Tokenizer):
                 backend = _older_backend(folder)
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"{folder} needs tokenizer.json, or vocab.json and merges.txt: {error}") from error
-        return cls(backend if as_trained else _with_users_tokens_as_words(backend, cls.SPECIAL_TOKENS))
+        return cls(backend if as_trained else _as_declared(backend, folder, cls.SPECIAL_TOKENS))
+
+    @property
+    def never_written(self) -> tuple[int, ...]:
+        added = self._backend.get_added_tokens_decoder()
+        return tuple(sorted(id for id, token in added.items() if token.special and id != self.end))
+
+    def rules(self) -> list[Any]:
+        """All that decides a text's tokens, however the library's version spells it."""
+        stored = json.loads(self._backend.to_str())
+        merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in stored["model"]["merges"]]
+        return [self.checksum, merges, sorted(self.added), stored["normalizer"], self.adds_prefix_space]
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         return [text.strip() for text in self._backend.decode_batch(sequences, skip_special_tokens=True)]
 
 
-def _with_users_tokens_as_words(backend: tokenizers.Tokenizer, special: tuple[str, ...]) -> tokenizers.Tokenizer:
-    """A token such as [MALE] stands in stories. Left special, it would be split like "</s>" and lost in decoding."""
-    added = backend.get_added_tokens_decoder().values()
-    if not any(token.special and token.content not in special for token in added):
-        return backend
+def _as_declared(backend: tokenizers.Tokenizer, folder: Place, special: tuple[str, ...]) -> tokenizers.Tokenizer:
+    """With what the folder's other files say of it. An added token stays special only if it has a role, as padding.
+
+    One such as [MALE] stands in stories. Left special, it would be split like "</s>" and lost in decoding.
+    """
+    declared = _declarations(folder)
     stored = json.loads(backend.to_str())
+    model, splitting = stored["model"], stored["pre_tokenizer"] or {"type": "ByteLevel"}
+    is_plain = model["type"] == "BPE" and not (model["continuing_subword_prefix"] or model["end_of_word_suffix"])
+    has_bytes = is_plain and "\u0120" in model["vocab"]  # its spelling of a space
+    if not (has_bytes and splitting["type"] == "ByteLevel" and splitting.get("use_regex", True)):
+        raise UserError(f"The tokenizer in {folder} is not byte-level BPE that splits words as BART's and GPT-2's do.")
+    model["dropout"] = None
+
+    roles = [declared.get(role) for role in _ROLES] + [(stored["padding"] or {}).get("pad_token")]
+    with_role = [*special, *(token.get("content") if isinstance(token, dict) else token for token in roles)]
     for token in stored["added_tokens"]:
-        token["special"] = token["content"] in special
-    return tokenizers.Tokenizer.from_str(json.dumps(stored))
+        token["special"] = token["content"] in with_role
+    backend = tokenizers.Tokenizer.from_str(json.dumps(stored))
+
+    # transformers' classes for BART and GPT-2 overrule tokenizer.json here, and only its generic class does not.
+    is_generic = declared.get("tokenizer_class") in ("TokenizersBackend", "PreTrainedTokenizerFast")
+    adds_space = splitting.get("add_prefix_space") if is_generic else declared.get("add_prefix_space")
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=bool(adds_space))
+    return backend
+
+
+def _declarations(folder: Place) -> dict[str, Any]:
+    declared: dict[str, Any] = {}
+    for path in filter(storage.exists, (folder / name for name in DECLARATIONS)):
+        if not isinstance(stored := storage.read_json(path), dict):
+            raise UserError(f"{path} is damaged: it must hold an object.")
+        declared |= {key: value for key, value in stored.items() if value is not None}
+    return declared
 
 
 def _older_backend(folder: Place) -> tokenizers.Tokenizer:
@@ -128,6 +172,7 @@ def _older_backend(folder: Place) -> tokenizers.Tokenizer:
     merges = [(left, right) for left, right in pairs]
     listing = folder / "added_tokens.json"
     added = json.loads(listing.read_bytes()) if listing.exists() else {}
+    added |= {token["content"]: int(id) for id, token in _declarations(folder).get("added_tokens_decoder", {}).items()}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary | added, merges))
     backend.add_special_tokens(list(added))
     return backend

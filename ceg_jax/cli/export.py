@@ -4,13 +4,14 @@ import argparse
 import logging
 
 from ceg_jax.errors import UserError
+from ceg_jax.hub import locate_model
 from ceg_jax.storage import locate, require_vacant
 
 log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", type=locate, required=True, metavar="DIR", help="a saved model")
+    parser.add_argument("--model", type=locate_model, required=True, metavar="DIR", help="a saved model")
     parser.add_argument(
         "--output",
         type=locate,

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 from typing import TYPE_CHECKING, Any
 
-from ceg_jax import storage
+from ceg_jax import hub
 from ceg_jax.decoding.options import EVENT_CHOICES, DecodeOptions
 from ceg_jax.errors import UserError
 from ceg_jax.nn.compute import DTYPES, PRECISIONS, Compute
@@ -64,7 +64,7 @@ def open_model(args: argparse.Namespace) -> "Family":
     from ceg_jax import sharding
     from ceg_jax.families.saved import load_spec
 
-    spec = load_spec(storage.locate(args.model)).with_compute(Compute(args.dtype, args.precision))
+    spec = load_spec(hub.locate_model(args.model)).with_compute(Compute(args.dtype, args.precision))
     start_jax(args)
     sharding.log_devices(sharding.make_mesh())
     return spec

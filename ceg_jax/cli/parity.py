@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from ceg_jax import storage
+from ceg_jax import hub, storage
 from ceg_jax.cli.data_flags import whole_number
 from ceg_jax.cli.model_flags import start_jax
 from ceg_jax.errors import UserError
@@ -23,7 +23,7 @@ BART_BASE = "facebook/bart-base"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--model", type=storage.locate, metavar="DIR", help="check this against the twin, in BART-base's place"
+        "--model", type=hub.locate_model, metavar="DIR", help="check this against the twin, in BART-base's place"
     )
     parser.add_argument("--pretrained", default=BART_BASE, metavar="DIR", help="a folder that holds BART-base")
     parser.add_argument("--only", choices=("release", "twin"), help="skip the other check")

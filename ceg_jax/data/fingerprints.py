@@ -5,7 +5,9 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from ceg_jax import storage
 from ceg_jax.data.records import Story
+from ceg_jax.storage import Place
 
 
 def fingerprint(values: Iterable[Any]) -> str:
@@ -13,6 +15,11 @@ def fingerprint(values: Iterable[Any]) -> str:
     for value in values:
         digest.update(json.dumps(value).encode())
     return digest.hexdigest()[:16]
+
+
+def file_fingerprint(path: Place) -> str:
+    with storage.on_disk(path) as local, local.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def story_fingerprint(story: Story) -> str:

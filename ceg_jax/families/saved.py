@@ -1,6 +1,5 @@
 """A saved model: one movable folder with weights, settings and tokenizer."""
 
-import hashlib
 import re
 from typing import Any
 
@@ -9,11 +8,12 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from ceg_jax import storage
+from ceg_jax.data.fingerprints import file_fingerprint, fingerprint
 from ceg_jax.errors import UserError
 from ceg_jax.families.base import Family
 from ceg_jax.families.card import model_card
 from ceg_jax.families.registry import SHIPPED_FAMILIES, family_named, name_of
-from ceg_jax.hub import folder_with
+from ceg_jax.hub import folder_with, names_saved_model
 from ceg_jax.nn.tensors import Params, read_weights, write_weights
 from ceg_jax.storage import Place
 
@@ -66,24 +66,39 @@ def load_params(folder: Place, spec: Family) -> Params:
 
 
 def weights_fingerprint(folder: Place) -> str:
-    with storage.on_disk(_found(folder) / WEIGHTS) as path, path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    return file_fingerprint(_found(folder) / WEIGHTS)
+
+
+def spec_fingerprint(folder: Place) -> str:
+    """Of all that `load_spec` reads."""
+    folder = _found(folder)
+    files = [DESCRIPTION, *_files(storage.read_json(folder / DESCRIPTION), folder)]
+    return fingerprint(
+        file_fingerprint(folder / file) for file in files if file != WEIGHTS and (folder / file).is_file()
+    )
 
 
 def _found(folder: Place) -> Place:
-    """OWNER/NAME is a hub name, unless there is a folder OWNER here."""
-    if not re.fullmatch(f"{_NAME}/{_NAME}", name := folder.as_posix()) or storage.exists(folder.parent):
+    if not names_saved_model(name := folder.as_posix()):
         return folder
-    stored = storage.read_versioned_json(folder_with(name, [DESCRIPTION]) / DESCRIPTION, FORMAT_VERSION)
+    lacking = f"is not a saved model: it has no {DESCRIPTION}. A BART or a GPT-2 is named as model.pretrained."
+    stored = storage.read_versioned_json(
+        folder_with(name, [DESCRIPTION], lacking=lacking) / DESCRIPTION, FORMAT_VERSION
+    )
     if stored.get("family", "ceg") not in SHIPPED_FAMILIES:
         raise UserError(
             f"{name} would import {stored['family']!r}, which is not one of our families. "
             "If you trust it, download it and name its folder."
         )
+    files = _files(stored, name)
+    return folder_with(name, [*files, DESCRIPTION], lacking=f"is incomplete: it lacks one of {', '.join(files)}.")
+
+
+def _files(stored: dict[str, Any], name: object) -> list[str]:
     files = stored.get("files", [WEIGHTS, "tokenizer.json"])  # version 1 lists none
-    if not isinstance(files, list) or not all(re.fullmatch(_NAME, str(file)) for file in files):
+    if not isinstance(files, list) or not all(isinstance(file, str) and re.fullmatch(_NAME, file) for file in files):
         raise UserError(f"{name}: its {DESCRIPTION} is damaged, since `files` is not a list of file names.")
-    return folder_with(name, [*map(str, files), DESCRIPTION])
+    return files
 
 
 def _require_finite(params: Params, consequence: str) -> None:

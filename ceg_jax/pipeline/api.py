@@ -3,7 +3,7 @@
 import os
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from upath import UPath
 
-from ceg_jax import storage
+from ceg_jax import hub, storage
 from ceg_jax.data.records import Prediction, Relation, Story
 from ceg_jax.data.stories import story_from_text
 from ceg_jax.errors import UserError, public
@@ -80,7 +80,7 @@ class Model:
 def load_model(folder: str | os.PathLike[str], *, dtype: str = "float32", precision: str = "default") -> Model:
     if dtype not in DTYPES or precision not in PRECISIONS:
         raise UserError(f"dtype is one of {', '.join(DTYPES)}, and precision one of {', '.join(PRECISIONS)}.")
-    place = _place(folder)
+    place = _place(folder, hub.locate_model)
     spec = load_spec(place).with_compute(Compute(dtype, precision))
     return Model(spec, jax.device_put(load_params(place, spec)), load_training(place))
 
@@ -97,7 +97,7 @@ def _stories(given: Any, *, texts_too: bool) -> list[Story]:
     return stories
 
 
-def _place(folder: Any) -> storage.Place:
+def _place(folder: Any, locate: Callable[[Any], storage.Place] = storage.locate) -> storage.Place:
     if not isinstance(folder, str | os.PathLike | UPath):
         raise UserError(f"A model's folder must be a path or a URL, not {type(folder).__name__}.")
-    return storage.locate(folder)
+    return locate(folder)

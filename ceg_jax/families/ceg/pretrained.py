@@ -1,7 +1,6 @@
 """A pretrained BART. Its sizes and tokenizer are read first, and its weights on request."""
 
 import dataclasses
-import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,18 +10,20 @@ from ceg_jax.families.ceg.bart_names import from_torch
 from ceg_jax.families.ceg.config import ModelConfig
 from ceg_jax.families.ceg.tokens import BartTokenizer
 from ceg_jax.nn.bart.config import BartConfig
-from ceg_jax.nn.pretrained import pretrained_config, pretrained_tensors, tokenizer_folder
+from ceg_jax.nn.pretrained import pretrained_config, pretrained_fingerprint, pretrained_tensors, tokenizer_folder
 from ceg_jax.nn.tensors import Params
 
-log = logging.getLogger(__name__)
-
-_EMBEDDING_NAMES = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
+_EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
+# What transformers takes where a config is silent.
+_UNSAID = dataclasses.asdict(
+    BartConfig(50265, 1024, 12, 12, 16, 16, 4096, 4096, attention_dropout=0.0, activation_dropout=0.0)
+)
 _PARTS = {
     "embedding": "shared.weight",
     "encoder": "encoder",
     "inference_decoder": "decoder",
     "generation_decoder": "decoder",
-    "generation_output": "shared.weight",
+    "generation_output": "lm_head.weight",
 }
 
 
@@ -40,20 +41,29 @@ class Pretrained:
     def params(self, config: ModelConfig) -> Params:
         """BART's weights, copied into every stack of the model."""
         tensors = {name.removeprefix("model."): value for name, value in pretrained_tensors(self.name).items()}
-        embeddings = [tensors[name] for name in _EMBEDDING_NAMES if name in tensors]
-        if embeddings:
-            tensors["shared.weight"] = embeddings[0]
-        if np.any(tensors.get("final_logits_bias", 0)) or not all(np.array_equal(e, embeddings[0]) for e in embeddings):
-            log.warning("%s has a logit bias or untied embeddings. CEG has neither, so they are not used.", self.name)
-        return from_torch(tensors, _PARTS, config, self.name)
+        if np.any(tensors.get("final_logits_bias", 0)):
+            raise UserError(f"{self.name}: final_logits_bias is not zero, and CEG has no logit bias.")
+        return from_torch(tensors | self._embeddings(tensors), _PARTS, config, self.name)
+
+    def _embeddings(self, tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Tied matrices are stored once, under any of their names. One that is stored as well is used as it is."""
+        stored = [name for name in _EMBEDDINGS if name in tensors]
+        is_tied = pretrained_config(self.name, "bart", "BART").get("tie_word_embeddings", True)
+        if not is_tied and "lm_head.weight" not in stored:
+            raise UserError(f"{self.name} lacks the tensor lm_head.weight, and its config.json ties it to no other.")
+        if not stored or (not is_tied and len(stored) == 1):
+            raise UserError(f"{self.name} lacks the tensor shared.weight.")
+        _, encoder, decoder, head = (tensors.get(name, tensors[stored[0]]) for name in _EMBEDDINGS)
+        if not np.array_equal(encoder, decoder):
+            raise UserError(f"{self.name}: its encoder and decoder have different embeddings, and in CEG they are one.")
+        return {"shared.weight": encoder, "lm_head.weight": head}
+
+    def fingerprint(self) -> str:
+        return pretrained_fingerprint(self.name, self.tokenizer)
 
 
 def _read_config(name: str) -> BartConfig:
-    stored = pretrained_config(name, "bart", "BART")
-    if stored.get("activation_function", "gelu") not in ("gelu", "relu"):
+    stored = _UNSAID | pretrained_config(name, "bart", "BART")
+    if stored["activation_function"] not in ("gelu", "relu"):
         raise UserError(f"{name} uses the activation {stored['activation_function']!r}; only gelu and relu are built.")
-    # Where a config is silent, transformers leaves these two dropouts off.
-    stored = {"attention_dropout": 0.0, "activation_dropout": 0.0} | stored
-    return BartConfig(
-        **{field.name: stored[field.name] for field in dataclasses.fields(BartConfig) if field.name in stored}
-    )
+    return BartConfig(**{key: stored[key] for key in _UNSAID})

@@ -31,4 +31,5 @@ def export_bart(spec: CegFamily, params: Params, folder: Place) -> None:
         write_tensors(draft / "model.safetensors", tensors)
         write_json(draft / "config.json", config | dataclasses.asdict(spec.config.bart) | _TOKEN_IDS)
         write_json(draft / "generation_config.json", _TOKEN_IDS | {"max_new_tokens": 50})
+        write_json(draft / "tokenizer_config.json", {"add_prefix_space": spec.tokenizer.adds_prefix_space})
         spec.tokenizer.save(draft)

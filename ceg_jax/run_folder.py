@@ -125,19 +125,25 @@ class RunFolder:
     ) -> dict[str, str]:
         """From its record, in words, by key."""
         stored, found = self.read_record(), {}
+        compared = stored["data"].keys() & fingerprints.keys()  # each is a key, or "key:part"
+        swapped = {name.partition(":")[0] for name in compared if stored["data"][name] != fingerprints[name]}
         for key, before in (defaults | stored["settings"]).items():
-            if key in stored["data"] and key in fingerprints:
-                if stored["data"][key] != fingerprints[key]:
-                    found[key] = f"the contents of {key} differ"
-            elif before != settings.get(key, before):
+            if key in swapped:
+                found[key] = f"the contents of {key} differ"
+                if revision := stored.get("revisions", {}).get(key):
+                    found[key] += f" from those of {before.partition('@')[0]}@{revision}"
+            elif key not in compared and before != settings.get(key, before):
                 found[key] = f"{key} was {before!r} and is now {settings[key]!r}"
         return found
 
-    def write_record(self, settings: dict[str, Any], fingerprints: dict[str, str]) -> None:
+    def write_record(
+        self, settings: dict[str, Any], fingerprints: dict[str, str], revisions: dict[str, str] | None = None
+    ) -> None:
+        """`revisions` are the commits of the keys that name a model on the hub."""
         versions = {package: version(package) for package in RECORDED_PACKAGES}
         record = {"format_version": FORMAT_VERSION, "settings": settings, "versions": versions, "data": fingerprints}
         began = self.read_record()["began_in_version"] if self._is_begun() else FORMAT_VERSION
-        storage.write_json(self.record, record | {"began_in_version": began})
+        storage.write_json(self.record, record | {"revisions": revisions or {}, "began_in_version": began})
 
     def _is_begun(self) -> bool:
         return storage.exists(self.record) and self._holds_work()

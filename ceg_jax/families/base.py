@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -214,6 +214,10 @@ class Plan(Inputs):
 
     def fingerprints(self) -> dict[str, str]:
         """Of what each of the family's own keys names, so that a run's inputs can be moved but not swapped."""
+        return {}
+
+    def starting_points(self) -> dict[str, Callable[[], str]]:
+        """How to fingerprint what its weights start from. These files are large, so a finished run leaves them."""
         return {}
 
     def prepare(self, run: RunFolder, stop_after: str | None) -> None:

@@ -1,5 +1,7 @@
 """What a saved model says of its own training: the record in model.json, and the model card."""
 
+import posixpath
+import re
 from pathlib import PurePath
 from typing import Any
 
@@ -20,13 +22,19 @@ LIMITS = (
 )
 
 
+def without_full_path(value: Any) -> Any:
+    """Models get published, so a path that leads out of the working folder keeps only its last part."""
+    is_full = isinstance(value, str) and re.match(r"(~[^/]*|\.\.|\w+:)?/.*\w", posixpath.normpath(value))
+    return PurePath(value).name if is_full else value
+
+
 def recipe_of(settings: Settings, stage: str, has_teacher: bool) -> dict[str, Any]:
-    """The keys that shaped this stage's model. Cards get published, so a full path keeps only its last part."""
+    """The keys that shaped this stage's model."""
     unread = ("joint.",) * (stage != "joint")
     unread += ("endings.",) * (stage == "teacher" or not settings.endings.epochs or bool(settings.joint.init))
     unread += ("teacher.", "data.knowledge") * (stage == "endings" or (stage == "joint" and not has_teacher))
     return {
-        key: PurePath(value).name if str(value).startswith(("/", "~", "..")) or "://" in str(value) else value
+        key: without_full_path(value)
         for key, value in settings.flat().items()
         if not (is_harmless(key) or key.startswith(unread)) or (key == "teacher.model" and value)
     }

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ceg_jax import storage
 from ceg_jax.batching.batches import Division
 from ceg_jax.batching.packing import NOTHING, round_up
 from ceg_jax.batching.pairs import PaddedPacker, PairPacker, Pairs, padded
@@ -25,9 +24,11 @@ from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.decoding.search import StepFunction, recurrent
 from ceg_jax.errors import Overlong, UserError
 from ceg_jax.families.base import Family, Inputs, Plan
+from ceg_jax.families.card import without_full_path
 from ceg_jax.families.registry import SHIPPED_FAMILIES, name_of
 from ceg_jax.families.saved import load_spec
 from ceg_jax.families.simple_writer import ROUNDING, SimpleWriter, score_endings
+from ceg_jax.hub import locate_model
 from ceg_jax.nn.compute import Compute
 from ceg_jax.nn.loss import Term
 from ceg_jax.nn.tensors import Params
@@ -103,11 +104,19 @@ class SimpleFamily(Family):
         spec.check(inputs.all_stories)
         spec = spec.informed(inputs)
         spec._try_out(inputs.stories["train"][0])
-        return Plan(settings, inputs.source, inputs.stories, spec)
+        return _SimplePlan(settings, inputs.source, inputs.stories, spec)
 
     def informed(self, inputs: Inputs) -> Self:
         """With what it takes from a run's other files."""
         return self
+
+    def fingerprints(self) -> dict[str, str]:
+        """Of what it took from them, by the key that names each."""
+        return {}
+
+    def starting_points(self) -> dict[str, Callable[[], str]]:
+        """How to fingerprint what a new model's weights start from, by the key that names it."""
+        return {}
 
     def _try_out(self, story: Story) -> None:
         """Traces each method once, so that a mistake in it does not wait for the first dev pass, or for the save."""
@@ -124,7 +133,7 @@ class SimpleFamily(Family):
 
     @classmethod
     def _continuing(cls, settings: Settings) -> Self:
-        start = load_spec(storage.locate(settings.joint.init))
+        start = load_spec(locate_model(settings.joint.init))
         may_extend = issubclass(cls, type(start)) and name_of(cls) not in SHIPPED_FAMILIES  # a user's own subclass
         if not (isinstance(start, SimpleFamily) and (type(start) is cls or may_extend)):
             raise UserError(f"joint.init is a model of {name_of(type(start))}, and model.family is {name_of(cls)}.")
@@ -136,7 +145,8 @@ class SimpleFamily(Family):
         return spec
 
     def describe(self) -> dict[str, Any]:
-        return {"options": dataclasses.asdict(self.options), "dropout": self.dropout}
+        options = {name: without_full_path(value) for name, value in dataclasses.asdict(self.options).items()}
+        return {"options": options, "dropout": self.dropout}
 
     @classmethod
     def restore(cls, stored: dict[str, Any], folder: Place) -> Self:
@@ -185,6 +195,16 @@ class SimpleFamily(Family):
 
     def writer(self, devices: Devices, options: DecodeOptions, batch_size: int) -> SimpleWriter:
         return SimpleWriter(self, devices, options, batch_size)
+
+
+class _SimplePlan(Plan):
+    joint: SimpleFamily
+
+    def fingerprints(self) -> dict[str, str]:
+        return self.joint.fingerprints()
+
+    def starting_points(self) -> dict[str, Callable[[], str]]:
+        return {} if self.settings.joint.init else self.joint.starting_points()
 
 
 def recurrent_continuation(step: Callable[..., Any], state: Any, beams: int) -> tuple[StepFunction, Any]:

@@ -9,7 +9,7 @@ from typing import Any, Self
 from ceg_jax.data.cache import Arrays
 from ceg_jax.data.graphs import Graph, read_graph
 from ceg_jax.errors import UserError
-from ceg_jax.families.base import Inputs, Plan
+from ceg_jax.families.base import Inputs
 from ceg_jax.families.simple import SimpleFamily
 from ceg_jax.nn.tensors import read_tensors, write_tensors
 from ceg_jax.storage import Place
@@ -41,9 +41,8 @@ class GraphFamily(SimpleFamily):
             raise UserError(f"No edge of {name or 'the sample graph'} joins two words that this model can use.")
         return replace(spec, graph=graph)
 
-    @classmethod
-    def plan(cls, inputs: Inputs, *, estimate: bool = False) -> Plan:
-        return _GraphPlan(**vars(super().plan(inputs, estimate=estimate)))
+    def fingerprints(self) -> dict[str, str]:
+        return super().fingerprints() | {"data.graph": graph_fingerprint(self.graph)}
 
     def save_files(self, folder: Path) -> None:
         super().save_files(folder)
@@ -52,13 +51,6 @@ class GraphFamily(SimpleFamily):
     @classmethod
     def restore(cls, stored: dict[str, Any], folder: Place) -> Self:
         return replace(super().restore(stored, folder), graph=read_tensors(folder / GRAPH))
-
-
-class _GraphPlan(Plan):
-    joint: GraphFamily
-
-    def fingerprints(self) -> dict[str, str]:
-        return {"data.graph": graph_fingerprint(self.joint.graph)}
 
 
 def graph_fingerprint(graph: Arrays) -> str:

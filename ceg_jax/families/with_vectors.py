@@ -7,7 +7,9 @@ from typing import ClassVar, Self
 
 import numpy as np
 
+from ceg_jax import storage
 from ceg_jax.batching.words import WordTokenizer
+from ceg_jax.data.fingerprints import file_fingerprint
 from ceg_jax.data.word_vectors import read_word_vectors
 from ceg_jax.errors import UserError
 from ceg_jax.families.base import Inputs
@@ -28,16 +30,14 @@ class VectorFamily(SimpleFamily):
 
     def informed(self, inputs: Inputs) -> Self:
         if self.options.word_vectors and not inputs.settings.joint.init:
-            next(self._vectors(lambda _: True))  # a wrong file shows now, and is read whole only at the first step
+            next(self._vectors(lambda _: True))  # a wrong file shows now, and is parsed whole only at the first step
         return super().informed(inputs)
 
     def initial_params(self, settings: Settings, start: Params | None) -> Params:
-        params, id_of = super().initial_params(settings, start), self.tokenizer.id_of_word
+        params = super().initial_params(settings, start)
         if start or not self.options.word_vectors:
             return params
-        found = dict[int, np.ndarray]()
-        for word, vector in self._vectors(lambda word: id_of(word) >= 0):
-            found.setdefault(id_of(word), vector)  # a file lists its commonest spellings first
+        found = self._starting_vectors()
         if not found:
             raise UserError(f"{self.options.word_vectors} has none of the training stories' words.")
         log.info("%d of %d words start from %s.", len(found), len(self.tokenizer), self.options.word_vectors)
@@ -45,5 +45,25 @@ class VectorFamily(SimpleFamily):
         table[list(found)] = list(found.values())
         return params | {"embedding": table}
 
+    def starting_points(self) -> dict[str, Callable[[], str]]:
+        name = self.options.word_vectors
+        return {"model.word_vectors": lambda: file_fingerprint(storage.locate(name))} if name else {}
+
+    def _starting_vectors(self) -> dict[int, np.ndarray]:
+        """By id. A word takes its own spelling's vector, or else its lower-case form's, or else another case's."""
+        ids = {word: id for word, id in self.tokenizer.vocabulary().items() if self.tokenizer.id_of_word(word) >= 0}
+        spellings: dict[str, dict[str, np.ndarray]] = {_plain(word): {} for word in ids}
+        for word, vector in self._vectors(lambda word: _plain(word) in spellings):
+            spellings[_plain(word)].setdefault(word, vector)  # a file lists its commonest spellings first
+        return {
+            id: next(own[spelling] for spelling in (word, _plain(word), *own) if spelling in own)
+            for word, id in ids.items()
+            if (own := spellings[_plain(word)])
+        }
+
     def _vectors(self, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, np.ndarray]]:
         return read_word_vectors(self.options.word_vectors, self.options.word_width, is_wanted)
+
+
+def _plain(word: str) -> str:
+    return word.lower().replace("\u2019", "'")

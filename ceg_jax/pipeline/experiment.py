@@ -13,7 +13,7 @@ from ceg_jax.interrupts import deferring_interrupts
 from ceg_jax.pipeline.config import implied_settings
 from ceg_jax.pipeline.extension import Extension
 from ceg_jax.pipeline.joint import train_joint
-from ceg_jax.pipeline.plan import input_fingerprints, make_plan
+from ceg_jax.pipeline.plan import hub_revisions, input_fingerprints, make_plan, require_same_tokenizer
 from ceg_jax.pipeline.testing import check_testable, score_model
 from ceg_jax.run_folder import RunFolder
 from ceg_jax.settings import Settings, is_harmless
@@ -35,7 +35,8 @@ def run_experiment(
     can_score_endings(plan.joint, settings, plan.stories["dev"])
     if plan.source.is_sample:
         log.info(SAMPLE_NOTICE)
-    fingerprints, defaults = input_fingerprints(plan), implied_settings(settings.model.family)
+    fingerprints = sharding.on_lead(lambda: input_fingerprints(plan, run))
+    defaults = implied_settings(settings.model.family)
 
     def may_change(key: str) -> bool:
         """Until the model has a checkpoint, only what was prepared for it can be spoilt."""
@@ -58,7 +59,8 @@ def run_experiment(
                 return True
             stack.enter_context(run.lock())
             if not is_finished():
-                run.write_record(settings.flat(), fingerprints)
+                require_same_tokenizer(plan, extension.earlier if extension else run)
+                run.write_record(settings.flat(), fingerprints, hub_revisions(settings))
                 if extension:
                     extension.begin(run)
             return run.is_finished

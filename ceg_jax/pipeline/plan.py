@@ -10,7 +10,9 @@ from ceg_jax.data.stories import read_stories
 from ceg_jax.errors import UserError
 from ceg_jax.families.base import Inputs, Plan
 from ceg_jax.families.registry import family_named
-from ceg_jax.families.saved import weights_fingerprint
+from ceg_jax.families.saved import load_spec, spec_fingerprint, weights_fingerprint
+from ceg_jax.hub import cached_revision, locate_model
+from ceg_jax.run_folder import RunFolder
 from ceg_jax.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -30,10 +32,31 @@ def make_plan(settings: Settings, *, estimate: bool = False) -> Plan:
     return family_named(settings.model.family).plan(Inputs(settings, source, stories), estimate=estimate)
 
 
-def input_fingerprints(plan: Plan) -> dict[str, str]:
+def input_fingerprints(plan: Plan, run: RunFolder) -> dict[str, str]:
     """Of what each key's path holds, so that a run's inputs can be moved but not swapped."""
     stories = ((split, s.context, s.ending, s.events) for split in SPLITS for s in plan.stories[split])
     found = {"data.stories": fingerprint(stories)} | plan.fingerprints()
-    if init := plan.settings.joint.init:
-        found["joint.init"] = weights_fingerprint(storage.locate(init))
-    return found
+    names = plan.settings.flat()
+    if names["joint.init"]:
+        found["joint.init"] = weights_fingerprint(locate_model(names["joint.init"]))
+    for key in sorted(found.keys() & {"joint.init", "teacher.model"}):
+        found[f"{key}:spec"] = spec_fingerprint(locate_model(names[key]))
+    finished_with = run.read_record()["settings"] if run.is_finished and storage.exists(run.record) else {}
+    return found | {key: read() for key, read in plan.starting_points().items() if names[key] != finished_with.get(key)}
+
+
+def hub_revisions(settings: Settings) -> dict[str, str]:
+    """The commit behind each key that names a model on the hub."""
+    names = settings.flat()
+    found = {key: cached_revision(names.get(key, "")) for key in ("model.pretrained", "joint.init", "teacher.model")}
+    return {key: revision for key, revision in found.items() if revision}
+
+
+def require_same_tokenizer(plan: Plan, run: RunFolder) -> None:
+    """Before format version 3 a run had no fingerprint of model.pretrained, but its saved models have the tokenizer."""
+    if plan.settings.joint.init or "model.pretrained" not in plan.starting_points():
+        return
+    for folder in filter(storage.is_whole, (run.model, run.teacher / "model")):
+        saved, now = load_spec(folder).tokenizer, plan.joint.tokenizer
+        if (saved.checksum, saved.encode(["The end."])) != (now.checksum, now.encode(["The end."])):
+            raise UserError(f"model.pretrained has another tokenizer than {folder} was trained with.")

@@ -6,10 +6,12 @@ import jax
 import numpy as np
 import pytest
 
-from ceg_jax import UserError
+from ceg_jax import Story, UserError
 from ceg_jax.batching.batches import Batches
 from ceg_jax.data.graphs import Graph
 from ceg_jax.families.iega.optimiser import slowing_sgd
+from ceg_jax.families.saved import load_spec, save_model
+from ceg_jax.families.tcvae.family import TcvaeFamily
 from ceg_jax.families.tcvae.words import CaselessTokenizer
 from ceg_jax.pipeline.config import load_settings
 from tests import tiny
@@ -123,3 +125,21 @@ def test_ones_own_stories_need_a_graph_and_the_samples_do_not(ceg, world, tmp_pa
         small.spec_of("iega", world, {"data.graph": ""})
     assert len(small.spec_of("iega", world, SIZES | {"data.graph": "", "data.stories": "sample"}).graph["triples"]) > 20
     assert load_settings("joint", {"data.graph": "x"}).unread == load_settings("gpt2", {"data.graph": "x"}).unread != ()
+
+
+@pytest.mark.parametrize("config", ["seq2seq", "tcvae"])
+def test_a_word_takes_its_own_spellings_vector_or_else_its_lower_case_forms(world, tmp_path, config):
+    (tmp_path / "glove.txt").write_text("SHE 9 9\nshe 1 2\nann 8 8\nAnn 3 4\n")
+    changes = {"model.width": 8, "model.layers": 1, "model.word_width": 2, "model.word_vectors": tmp_path / "glove.txt"}
+    spec = small.spec_of(config, world, changes)
+    table = spec.initial_params(load_settings(config, {}), None)["embedding"]
+    assert [table[spec.tokenizer.id_of(word)].tolist() for word in ("She", "Ann")] == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize("context", ["nora lost it.", "Then Nora lost it."])
+def test_tcvae_starts_with_a_capital_only_if_its_training_endings_do(tmp_path, context):
+    options = TcvaeFamily.Options(word_width=4, width=4, layers=1, heads=2, latent=2)
+    spec = TcvaeFamily.create(options, [Story((context,), "she dried it.")])
+    save_model(tmp_path / "model", spec, small.weights_of(spec))
+    for tokenizer in (spec.tokenizer, load_spec(tmp_path / "model").tokenizer):
+        assert tokenizer.decode(tokenizer.encode(["she dried it."])) == ["she dried it."]

@@ -6,6 +6,11 @@ import jax
 
 from ceg_jax import load_model
 from ceg_jax.families.card import model_card
+from ceg_jax.families.gpt2.family import Gpt2Family
+from ceg_jax.families.saved import save_model
+from ceg_jax.families.seq2seq.family import Seq2SeqFamily
+from tests import tiny
+from tests.families import small
 
 
 def described(folder):
@@ -37,3 +42,12 @@ def test_a_card_shows_the_dev_score_and_keeps_a_setting_as_text(trained):
     card = model_card(description)
     assert "12.50" in card
     assert "<b>" not in card and "a|b" not in card and "\n# c" not in card
+
+
+def test_a_baselines_folder_holds_no_full_path(tmp_path):
+    gpt2 = Gpt2Family.create(Gpt2Family.Options(str(tiny.write_gpt2(tmp_path / "gpt2"))), [])
+    options = Seq2SeqFamily.Options(word_width=2, width=4, word_vectors=str(tmp_path / "glove.txt"))
+    for name, spec in (("a", gpt2), ("b", Seq2SeqFamily.create(options, tiny.STORIES))):
+        save_model(tmp_path / name, spec, small.weights_of(spec))
+        assert not any(str(tmp_path).encode() in file.read_bytes() for file in (tmp_path / name).iterdir())
+    assert described(tmp_path / "b")["options"]["word_vectors"] == "glove.txt"

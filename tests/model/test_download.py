@@ -24,7 +24,7 @@ class Mirror(http.server.BaseHTTPRequestHandler):
         file = self.server.folder / self.path.removeprefix("/someone/bart/resolve/main/").lstrip("/")
         content = file.read_bytes() if file.is_file() else b""
         self.send_response(200 if content else self.server.refusal)
-        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("X-Repo-Commit", self.server.commit)
         self.send_header("ETag", hashlib.sha256(content).hexdigest())
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
@@ -41,6 +41,7 @@ class Mirror(http.server.BaseHTTPRequestHandler):
 def mirror(world, tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Mirror) as server:
         server.folder, server.asked, server.refusal = shutil.copytree(world.root / "bart", tmp_path / "bart"), [], 404
+        server.commit = "a" * 40
         endpoint = f"http://127.0.0.1:{server.server_port}"
         for name, value in {
             "ENDPOINT": endpoint,
@@ -115,3 +116,48 @@ def test_a_model_on_the_hub_names_no_module_to_import_and_no_file_outside_itself
     (mirror.folder / "model.json").write_text(json.dumps(description | change))
     with pytest.raises(UserError, match=message):
         load_model("someone/bart")
+
+
+@pytest.mark.parametrize("name", ["models/brat", "./typo/model", "typo/model/", "here/brat", "a/b/c", "a b/c"])
+def test_a_name_that_reads_as_a_path_is_never_sent_to_the_hub(ceg, mirror, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "here").mkdir()
+    for opening in (load_model, Pretrained.open):
+        with pytest.raises(UserError, match="no such folder"):
+            opening(name)
+    assert "no such folder" in ceg("generate", f"--model={name}", "--story=Cy found a coin.")[2]
+    assert not mirror.asked
+
+
+def test_a_repository_that_exists_is_refused_for_what_it_lacks(mirror):
+    with pytest.raises(UserError, match=r"someone/bart is not a saved model: it has no model\.json"):
+        load_model("someone/bart")
+    (mirror.folder / "model.safetensors").rename(mirror.folder / "pytorch_model.bin")
+    with pytest.raises(UserError, match=r"is a pickle, and is not read: transformers' save_pretrained converts it\.$"):
+        Pretrained.open("someone/bart").params(tiny.spec().config)
+
+
+def test_the_files_of_two_revisions_are_not_mixed(mirror):
+    pretrained = Pretrained.open("someone/bart")
+    mirror.commit = "b" * 40
+    with pytest.raises(UserError, match=f"has changed on the hub .* someone/bart@{'a' * 40}"):
+        pretrained.params(tiny.spec().config)
+
+
+def test_a_run_records_the_revision_and_continues_on_it_once_the_hub_has_moved_on(
+    ceg, mirror, world, tmp_path, monkeypatch
+):
+    def stages(plan, run, stop_after):
+        (run.joint / "checkpoints" / "1").mkdir(parents=True, exist_ok=True)
+
+    def launch(name):
+        return ceg(*world.train_joint(tmp_path / "run", {"model.pretrained": name}))
+
+    monkeypatch.setattr("ceg_jax.pipeline.experiment._run_stages", stages)
+    assert launch("someone/bart")[0] == 0
+    assert json.loads((tmp_path / "run/config.json").read_text())["revisions"] == {"model.pretrained": "a" * 40}
+    mirror.folder, mirror.commit = tmp_path / "later", "b" * 40
+    tiny.write_bart(mirror.folder, dropout=0.3)
+    (tmp_path / "cache/models--someone--bart/refs/main").unlink()
+    assert f"differ from those of someone/bart@{'a' * 40}" in launch("someone/bart")[2]
+    assert launch(f"someone/bart@{'a' * 40}")[0] == 0

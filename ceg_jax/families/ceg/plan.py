@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import logging
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -36,6 +36,7 @@ from ceg_jax.families.ceg.teacher import (
 )
 from ceg_jax.families.fitting import fit
 from ceg_jax.families.saved import load_params, weights_fingerprint
+from ceg_jax.hub import locate_model
 from ceg_jax.nn.bart.config import BartConfig
 from ceg_jax.nn.tensors import Params
 from ceg_jax.run_folder import RunFolder, checkpoint_steps
@@ -70,8 +71,14 @@ class CegPlan(Plan):
         return {
             "data.knowledge": fingerprint(rows),
             "model.relations": fingerprint([*map(dataclasses.astuple, relations), *orders]),
-            **({"teacher.model": weights_fingerprint(storage.locate(teacher))} if teacher else {}),
+            **({"teacher.model": weights_fingerprint(locate_model(teacher))} if teacher else {}),
         }
+
+    def starting_points(self) -> dict[str, Callable[[], str]]:
+        init, name = self.settings.joint.init, self.settings.options.pretrained
+        if init and not self.knowledge and not load_ceg(locate_model(init)).config.teacher:
+            return {}
+        return {"model.pretrained": lambda: Pretrained.open(name).fingerprint()}
 
     def prepare(self, run: RunFolder, stop_after: str | None) -> None:
         if self.teacher:
@@ -216,7 +223,7 @@ def _joint_spec(
 ) -> CegFamily:
     options, init = settings.options, settings.joint.init
     if init:
-        start = load_ceg(storage.locate(init))
+        start = load_ceg(locate_model(init))
         bart, tokenizer = start.config.bart, start.tokenizer
         if options.release_tokens and not tokenizer.release_tokens:
             raise UserError(f"{init} reads <s> before its context, so it cannot go on with model.release_tokens.")
@@ -251,7 +258,7 @@ def _new_teacher(settings: Settings, relations: tuple[Relation, ...], provenance
 
 
 def _saved_teacher(name: str) -> CegFamily:
-    spec = load_ceg(storage.locate(name))
+    spec = load_ceg(locate_model(name))
     if not spec.config.teacher:
         raise UserError(f"{name} is a joint model. teacher.model takes a run's teacher/model.")
     return spec

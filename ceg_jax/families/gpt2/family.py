@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -22,6 +22,7 @@ from ceg_jax.families.gpt2.pretrained import Gpt2Tokenizer, gpt2_params, open_gp
 from ceg_jax.families.simple import SimpleFamily
 from ceg_jax.nn.gpt2 import Gpt2, Gpt2Config
 from ceg_jax.nn.loss import Term, labelled_logits, logits_of, token_loss
+from ceg_jax.nn.pretrained import pretrained_fingerprint
 from ceg_jax.nn.tensors import Params
 from ceg_jax.settings import Settings
 from ceg_jax.storage import Place
@@ -96,6 +97,10 @@ class Gpt2Family(SimpleFamily):
 
     def initial_params(self, settings: Settings, start: Params | None) -> Params:
         return start or gpt2_params(self.options.pretrained, self.param_shapes())
+
+    def starting_points(self) -> dict[str, Callable[[], str]]:
+        name = self.options.pretrained
+        return {"model.pretrained": lambda: pretrained_fingerprint(name, open_gpt2(name)[1])}
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"gpt2": dataclasses.asdict(self.sizes)}

@@ -128,18 +128,24 @@ class RunFolder:
     ) -> dict[str, str]:
         """From its record, in words, by key."""
         stored, found = self.read_record(), {}
+        compared = stored["data"].keys() & fingerprints.keys()  # each is a key, or "key:part"
+        swapped = {name.partition(":")[0] for name in compared if stored["data"][name] != fingerprints[name]}
         for key, before in (defaults | stored["settings"]).items():
-            if key in stored["data"] and key in fingerprints:
-                if stored["data"][key] != fingerprints[key]:
-                    found[key] = f"the contents of {key} differ"
-            elif before != settings.get(key, before):
+            if key in swapped:
+                found[key] = f"the contents of {key} differ"
+                if revision := stored.get("revisions", {}).get(key):
+                    found[key] += f" from those of {before.partition('@')[0]}@{revision}"
+            elif key not in compared and before != settings.get(key, before):
                 found[key] = f"{key} was {before!r} and is now {settings[key]!r}"
         return found
 
-    def write_record(self, settings: dict[str, Any], fingerprints: dict[str, str], began_in_version: int) -> None:
+    def write_record(
+        self, settings: dict[str, Any], fingerprints: dict[str, str], revisions: dict[str, str], began_in_version: int
+    ) -> None:
+        """`revisions` are the commits of the keys that name a model on the hub."""
         versions = {package: version(package) for package in RECORDED_PACKAGES}
         record = {"format_version": FORMAT_VERSION, "settings": settings, "versions": versions, "data": fingerprints}
-        storage.write_json(self.record, record | {"began_in_version": began_in_version})
+        storage.write_json(self.record, record | {"revisions": revisions, "began_in_version": began_in_version})
 
     def _holds_work(self) -> bool:
         return _has_work(self.teacher) or storage.exists(self.labelled) or self.has_endings_work or self.has_joint_work

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 from typing import TYPE_CHECKING, Any
 
-from ceg_jax import storage
+from ceg_jax import hub
 from ceg_jax.decoding.options import EVENT_CHOICES, DecodeOptions
 from ceg_jax.errors import UserError
 from ceg_jax.nn.compute import DTYPES, PRECISIONS
@@ -62,7 +62,7 @@ def open_model(args: argparse.Namespace) -> "tuple[Family, DecodeOptions]":
     from ceg_jax import sharding
     from ceg_jax.families.own_decoding import load_for_decoding
 
-    spec, own = load_for_decoding(storage.locate(args.model), args.dtype, args.precision)
+    spec, own = load_for_decoding(hub.locate_model(args.model), args.dtype, args.precision)
     usual = dataclasses.asdict(DecodeOptions())
     options = own.changed({name: value for name in usual if (value := getattr(args, name, None)) is not None})
     own.refuse_idle_changes(options, *(other_way(options, text)[1] for text in getattr(args, "also", ())))

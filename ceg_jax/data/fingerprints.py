@@ -5,8 +5,10 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from ceg_jax import storage
 from ceg_jax.data.records import Story
 from ceg_jax.data.splits import story_keys
+from ceg_jax.storage import Place
 
 
 def fingerprint(values: Iterable[Any]) -> str:
@@ -19,6 +21,11 @@ def fingerprint(values: Iterable[Any]) -> str:
 def story_digests(story: Story) -> frozenset[str]:
     """Two stories share one if their contexts or whole texts have the same letters and digits."""
     return frozenset(fingerprint([key])[:12] for key in story_keys(story))
+
+
+def file_fingerprint(path: Place) -> str:
+    with storage.on_disk(path) as local, local.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def story_fingerprint(story: Story) -> str:

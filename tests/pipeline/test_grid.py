@@ -179,7 +179,7 @@ def test_a_grid_that_grows_keeps_the_labels_that_exist(ceg, tmp_path, monkeypatc
         runs = planned(ceg, f"--grid=data.max_train_stories={sizes}")
         for name, (stop, settings) in runs.items():
             if stop == "labels":
-                RunFolder(Path("sweep") / name).write_record(settings.flat(), {}, FORMAT_VERSION)
+                RunFolder(Path("sweep") / name).write_record(settings.flat(), {}, {}, FORMAT_VERSION)
                 for split in ("train", "dev", "test"):
                     tiny.write_lines(Path("sweep") / name / "labelled" / f"{split}.txt", [])
         return {s.data.max_train_stories: s.data.stories for stop, s in runs.values() if not stop}

@@ -5,8 +5,9 @@ SEAWEEDFS := $(CURDIR)/.venv/seaweedfs
 
 .PHONY: gpu-compiler run test test-slow test-buckets lint
 
+# Huge pages spare a CPU the page faults of each step's buffers. Only Linux reads that variable.
 run: .venv/.installed
-	$(BIN)/python train.py --config=configs/quickstart.py
+	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/python train.py --config=configs/quickstart.py
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile

@@ -56,9 +56,9 @@ def main() -> None:
 def _write_labelled(data: str, labelled: str, limit: int | None, path: Path) -> None:
     """Each story borrows another's events, with two words of each redrawn, so that nearly all differ."""
     lenders, draw = read_stories(labelled), random.Random(0)
-    if not lenders.labelled:
-        raise UserError(f"{labelled} has no events.")
-    lent = [[event or "" for event in story.events] for story in lenders.split("all") if story.events]
+    lent = [[event or "" for event in story.events or ()] for story in lenders.split("all") if story.is_labelled]
+    if not lent:
+        raise UserError(f"{labelled} has no events, or no story that has all of them.")
     words = sorted({word for events in lent for event in events for word in event.split()})
     with path.open("w", encoding="utf-8") as file:
         for story, own in zip(read_stories(data).split("train")[:limit], itertools.cycle(lent)):

@@ -44,7 +44,8 @@ def from_file(path: str, pretrained: str) -> Examples:
     if not source.labelled:
         raise UserError(f"{path} has no events. A run writes stories that do into labelled/.")
     stories, bart = source.split("all"), Pretrained.open(pretrained)
-    labelled = (story for story in stories if story.events is not None)
+    if not (labelled := [story for story in stories if story.is_labelled]):
+        raise UserError(f"No story of {path} has all its events. Label some without data.max_events_per_story.")
     ordered = (dataclasses.replace(story, events=events_for(story, PAPER_NAMES, PAPER_NAMES)) for story in labelled)
     texts = (Text.of_story(story, PAPER_RELATIONS) for story in ordered)
     return tokenise(texts, bart.tokenizer, bart.bart.max_position_embeddings)

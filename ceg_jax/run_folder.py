@@ -108,7 +108,9 @@ class RunFolder:
                 flags = [f"--extend={self.root}", "--workdir=NEW", *(f"--config.{k}={settings[k]}" for k in harmful)]
                 advice += f" To train it further once it is finished: {shlex.join(['ceg', 'train', *flags])}"
             elif self.is_labelled:
-                advice += f" data.stories={self.labelled} would reuse its labels."
+                advice += f" data.stories={self.labelled} would reuse its labels"
+                takes_teacher = settings.get("model.inference_init") == "teacher" and self.has_teacher
+                advice += f", with teacher.model={self.teacher / 'model'}." if takes_teacher else "."
             raise UserError(f"{self.root} holds another run: {'; '.join(harmful.values())}. {advice}")
 
     def read_record(self) -> dict[str, Any]:

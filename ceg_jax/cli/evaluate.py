@@ -78,7 +78,12 @@ def _score_predictions(args: argparse.Namespace, output: Place | None) -> dict[P
     if file.name == PREDICTIONS:  # what made these endings unfair still does
         earlier = read_conditions(file.parent)
         metrics["settings"]["events"] = earlier.settings.events
-        metrics |= {SEEN: min(earlier.seen_in_training, len(predictions))} if earlier.seen_in_training else {}
+        if (seen := earlier.seen_in_training) and seen < earlier.stories != len(predictions):
+            raise UserError(
+                f"The model was trained on {seen:,} of the {earlier.stories:,} stories of {file}, and it is not known "
+                "on how many of these. Score them all, or use `ceg compare --limit`, which gives the bounds."
+            )
+        metrics[SEEN] = seen and min(seen, len(predictions))
     output = output or outputs.default_folder()
     if storage.is_same(output / PREDICTIONS, file):
         raise UserError(f"--output={output} would overwrite the predictions that are being scored. Choose another.")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ceg_jax import storage
 from ceg_jax.cli.data_flags import add_data_flags, select_stories
 from ceg_jax.cli.model_flags import add_decoding_flags, add_events_flag, open_model
+from ceg_jax.data.fingerprints import count_seen
 from ceg_jax.data.preview import announce, printable
 from ceg_jax.data.records import Prediction, Story
 from ceg_jax.decoding.options import GIVEN_CHOICES, DecodeOptions
@@ -38,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ceg_jax.data.endings import has_predicted_events, prediction_line
     from ceg_jax.data.stories import story_from_text
-    from ceg_jax.evaluation.results import METRICS, describe_story
+    from ceg_jax.evaluation.results import METRICS, SEEN, describe_story
     from ceg_jax.run_folder import require_outside_runs
 
     if (args.story is None) == (args.data is None):
@@ -58,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
 
     from ceg_jax.families.ceg.decoding.stories import EventGenerator
     from ceg_jax.families.generation import Generator
-    from ceg_jax.families.saved import load_params
+    from ceg_jax.families.saved import load_params, load_seen
     from ceg_jax.pipeline.outputs import draft_name
 
     events = args.events or ("given" if predicted and spec.relations else "generated")
@@ -101,7 +102,8 @@ def run(args: argparse.Namespace) -> None:
         settings = {"model": args.model, "dtype": spec.compute.dtype, "precision": spec.compute.precision}
         settings |= {"events": events, "decode": dataclasses.asdict(options)}
         draft = draft_name(model, spec, all_stories, {"": options}, events, "generate", args.explain)
-        _save(args.output / draft, all_stories, lines, settings)
+        record = {"stories": len(all_stories), SEEN: count_seen(all_stories, load_seen(model)), "settings": settings}
+        _save(args.output / draft, all_stories, lines, record)
     else:
         for _ in lines(all_stories):
             pass
@@ -111,7 +113,7 @@ def _save(
     draft: Place,
     stories: Sequence[Story],
     lines: Callable[[Sequence[Story]], Iterator[list[str]]],
-    settings: dict[str, Any],
+    record: dict[str, Any],
 ) -> None:
     """Continues any lines that the draft holds, and then moves it into the folder around it."""
     from ceg_jax.data.endings import GENERATION
@@ -126,7 +128,7 @@ def _save(
         except Stopped:
             log.info("Stopped, with the work so far saved in %s. Run the same command again to continue.", draft.parent)
             return
-        storage.write_json(draft / GENERATION, {"settings": settings})
+        storage.write_json(draft / GENERATION, record)
         outputs.finish(draft, [""])
 
 

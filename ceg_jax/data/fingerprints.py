@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Any
 
 from ceg_jax import storage
@@ -21,6 +21,11 @@ def fingerprint(values: Iterable[Any]) -> str:
 def story_digests(story: Story) -> frozenset[str]:
     """Two stories share one if their contexts or whole texts have the same letters and digits."""
     return frozenset(fingerprint([key])[:12] for key in story_keys(story))
+
+
+def count_seen(stories: Iterable[Story], seen: Set[str] | None) -> int | None:
+    """How many of the stories are among a model's digests, if it has any."""
+    return None if seen is None else sum(not story_digests(story).isdisjoint(seen) for story in stories)
 
 
 def file_fingerprint(path: Place) -> str:

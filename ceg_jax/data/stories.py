@@ -14,9 +14,9 @@ from ceg_jax.data.label_counts import require_all, was_labelled_by_a_run
 from ceg_jax.data.misreads import review, without_repeated_endings
 from ceg_jax.data.records import Story
 from ceg_jax.data.running_text import whole_story
-from ceg_jax.data.splits import SPLIT_FIELD, Splits, completed, named_split
+from ceg_jax.data.splits import Splits, by_named_split, completed, row_fields
 from ceg_jax.data.story_fields import checked_story
-from ceg_jax.data.story_files import file_stories, grf_stories, release_line, split_fields
+from ceg_jax.data.story_files import file_stories, grf_stories, release_line, rows_of
 from ceg_jax.data.story_tables import table_stories
 from ceg_jax.data.tables import column_key, column_positions, describe_columns
 from ceg_jax.errors import UserError
@@ -135,7 +135,7 @@ def _read(
                 "file, name the file."
             )
     stories = _counted_stories(path, format, with_endings, predicted)
-    return stories if pooled else _by_split(stories, split_fields(path, format))
+    return stories if pooled else by_named_split(stories, rows_of(path, format))
 
 
 def _counted_stories(file: Place, format: Format, with_endings: bool, predicted: bool) -> list[Story]:
@@ -175,22 +175,16 @@ def _part_stories(parts: Sequence[Part], with_endings: bool, pooled: bool) -> Sp
         return stories_of(parts)
     if len(names) == 1:
         parts = [dataclasses.replace(part, records=list(part.records)) for part in parts]  # they are read twice
-        rows = (row for part in parts if SPLIT_FIELD in column_positions(part.columns) for row in part.rows())
-        return _by_split(stories_of(parts), {row.origin: row[SPLIT_FIELD] for row in rows})
+        return by_named_split(stories_of(parts), (row_fields(row) for part in parts for row in part.rows()))
     for part in parts:
+        if part.split is None and not names.issuperset(SPLITS):
+            missing = " or ".join(split for split in SPLITS if split not in names)
+            raise UserError(
+                f"{part.name} may be the {missing} split, but its name does not say so. Rename or remove it."
+            )
         if part.split is None:
             logger.warning(f"{part.name} is left out: it is not a train, dev or test split.")
     return {split: stories_of(part for part in parts if part.split == split) for split in SPLITS if split in names}
-
-
-def _by_split(stories: Sequence[Story], fields: Mapping[str, str]) -> Splits | Sequence[Story]:
-    """`fields` has what each row says of its split, by its origin. Rows of a single split are like a file of it."""
-    if len(set(fields.values())) < 2:
-        return stories
-    splits: dict[str, list[Story]] = {}
-    for story in stories:
-        splits.setdefault(named_split(fields.get(story.origin, ""), story.origin), []).append(story)
-    return splits if len(splits) > 1 else stories
 
 
 def _all_or_none_labelled(stories: Sequence[Story]) -> bool:

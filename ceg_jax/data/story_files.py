@@ -15,7 +15,7 @@ from ceg_jax.data.lines import filled_lines, read_lines
 from ceg_jax.data.misreads import refuse_habits
 from ceg_jax.data.records import Story
 from ceg_jax.data.running_text import plain_stories, whole_story
-from ceg_jax.data.splits import SPLIT_FIELD
+from ceg_jax.data.splits import Fields, row_fields
 from ceg_jax.data.story_fields import checked_story
 from ceg_jax.data.story_tables import table_stories
 from ceg_jax.data.tables import DELIMITERS, header_names, read_cells, read_table, without_trailing_blanks
@@ -40,15 +40,12 @@ def file_stories(path: Place, format: Format, with_endings: bool, *, predicted: 
     return plain_stories(path, with_endings)
 
 
-def split_fields(path: Place, format: Format) -> dict[str, str]:
-    """What each row says of its split, by its origin. Empty if the first row says nothing."""
-    if format not in (Format.JSON_LINES, Format.TABLE):
-        return {}
+def rows_of(path: Place, format: Format) -> Iterator[Fields]:
+    """Every field of each row, where the format names them."""
     if format is Format.TABLE:
-        rows = itertools.takewhile(lambda row: SPLIT_FIELD in row, read_table(path, [_story_column(path)]))
-        return {row.origin: row[SPLIT_FIELD] for row in rows}
-    records = itertools.takewhile(lambda record: SPLIT_FIELD in record, read_records(path))
-    return {record.origin: str(record.fields[SPLIT_FIELD]) for record in records}
+        yield from map(row_fields, read_table(path, [_story_column(path)]))
+    elif format is Format.JSON_LINES:
+        yield from ((record.origin, record.fields) for record in read_records(path))
 
 
 def grf_stories(folder: Place, with_endings: bool) -> Iterator[Story]:
@@ -83,7 +80,7 @@ def _release_stories(path: Place, with_endings: bool, predicted: bool) -> Iterat
     unread = False
     for record in read_records(path):
         context = record.texts("story")
-        _refuse_misspelt_keys(record)
+        _refuse_misspelt_keys(record, len(context))
         ending = record.text("target") if with_endings or "target" in record else None
         key = "events" if predicted and record.fields.get("events") else "origin_sentence"
         if key not in record:
@@ -97,21 +94,25 @@ def _release_stories(path: Place, with_endings: bool, predicted: bool) -> Iterat
         yield checked_story(context, ending, record.origin, with_endings, record.texts_or_nulls(key), relations)
 
 
-def _refuse_misspelt_keys(record: Record) -> None:
+def _refuse_misspelt_keys(record: Record, sentences: int) -> None:
     """A key that may be left out would otherwise count as left out."""
+    events = record.fields.get("origin_sentence") or record.fields.get("events")
     for key, value in record.fields.items():
-        meant = _optional_key_like(key)
-        if not meant and isinstance(value, list) and value and all(name in PAPER_NAMES for name in value):
-            meant = "relations"
-        if meant and meant not in record.fields and (meant == SPLIT_FIELD or isinstance(value, list)):
+        if key in ("story", "origin_sentence", "events", "relations") or not (isinstance(value, list) and value):
+            continue
+        if isinstance(events, list):
+            meant, fits = "relations", len(value) * sentences == len(events)
+            is_meant = fits and (_is_like(key, meant) or all(name in PAPER_NAMES for name in value))
+        else:
+            meant = "origin_sentence"
+            is_meant = len(value) > sentences and _is_like(key, meant)
+        if is_meant and meant not in record.fields:
             raise UserError(f'{record.origin}: the key {key[:40]!r} is not read. Name it "{meant}", or remove it.')
 
 
 @functools.lru_cache(maxsize=256)
-def _optional_key_like(key: str) -> str | None:
-    if key.strip().lower() == SPLIT_FIELD:
-        return SPLIT_FIELD
-    return next(iter(difflib.get_close_matches(key[:40].lower(), ("relations", "origin_sentence"), 1, 0.75)), None)
+def _is_like(key: str, name: str) -> bool:
+    return key.lower().startswith(name[:3]) or bool(difflib.get_close_matches(key[:40].lower(), [name], 1, 0.75))
 
 
 def _story_column(path: Place) -> str:

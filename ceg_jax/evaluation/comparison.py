@@ -212,7 +212,7 @@ def warnings(comparison: Comparison) -> list[str]:
     found = []
     if comparison.is_sample:
         found.append("These scores are on the bundled sample's stories, and say nothing about quality on ROCStories.")
-    if comparison.stories < FEW_STORIES:
+    if comparison.stories < FEW_STORIES:  # a CSV has no notes
         found.append(FEW_STORIES_NOTE)
     if comparison.published and comparison.references > 1:
         found.append("The published rows had one reference a story, so they are not comparable with the others.")

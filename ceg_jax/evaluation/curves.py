@@ -27,7 +27,7 @@ def read_charts(runs: Mapping[str, Place]) -> list[Chart]:
     """Returns the charts for which at least one run has figures."""
     curves: dict[str, dict[str, np.ndarray]] = {}
     for name, folder in runs.items():
-        for stage in ("teacher", "joint"):
+        for stage in ("teacher", "endings", "joint"):
             for title, points in _read_log(folder / stage / "metrics.jsonl", stage).items():
                 curves.setdefault(title, {})[name] = _thinned(np.array(points))
     return [Chart(title, curves[title]) for title in sorted(curves, key=lambda t: (t != _TEACHER, t == _DEV))]
@@ -58,8 +58,8 @@ def draw(chart: Chart, colours: Mapping[str, str]) -> bytes:
 
 def _title(stage: str, key: str) -> str | None:
     """Of the chart that a key of the log is drawn in: each term of the model's loss has its own."""
-    if stage == "teacher":
-        return _TEACHER if key == "loss" else None
+    if stage != "joint":
+        return {"teacher": _TEACHER, "endings": "Endings stage loss"}[stage] if key == "loss" else None
     if key.endswith("_loss"):
         return key.replace("_", " ").capitalize()
     return _DEV if key == "dev_bleu_1" else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ceg_jax.data.endings import read_targets
-from ceg_jax.data.fingerprints import story_digests
+from ceg_jax.data.fingerprints import count_seen
 from ceg_jax.data.preview import printable
 from ceg_jax.data.records import Likelihood, Prediction, Story
 from ceg_jax.evaluation import further
@@ -53,9 +53,7 @@ class Scoring:
         lowercased = score_endings(map(str.lower, endings), ([text.lower() for text in own] for own in targets))
         scores: dict[str, Any] = {"stories": len(lines)} | score_endings(endings, targets)
         scores |= {LOWERCASE + key: lowercased[key] for key in SCORE_KEYS}
-        if self.seen is not None:
-            digests = (story_digests(Story(line.story, line.target)) for line in lines)
-            scores[SEEN] = sum(not own.isdisjoint(self.seen) for own in digests)
+        scores[SEEN] = count_seen((Story(line.story, line.target) for line in lines), self.seen)
         for key in (*OF_TEXT, BERTSCORE) if self.bert else OF_TEXT:
             measured = self.measure(key, lines, targets)
             scores |= {key: measured.value} | ({f"{key}_signature": measured.signature} if measured.signature else {})
@@ -84,7 +82,8 @@ def describe_briefly(metrics: dict[str, Any]) -> str:
 
 
 def _counts(metrics: dict[str, Any]) -> list[list[str]]:
-    seen = [["of them seen in training", str(metrics[SEEN])]] if metrics.get(SEEN) else []
+    count = metrics.get(SEEN, 0) if "model" in metrics["settings"] else metrics.get(SEEN) or 0
+    seen = [] if count == 0 else [["of them seen in training", "unknown" if count is None else str(count)]]
     return [["stories", str(metrics["stories"])], *seen]
 
 

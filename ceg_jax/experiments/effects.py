@@ -1,12 +1,12 @@
 """What a setting does to a run. Two runs whose settings have the same effects are the same run."""
 
-import hashlib
 import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ceg_jax.batching.batches import total_steps
+from ceg_jax.data.fingerprints import file_fingerprint
 from ceg_jax.families.base import Family, Inputs
 from ceg_jax.settings import is_harmless
 
@@ -61,8 +61,5 @@ def _contents(value: Any) -> Any:
     """A value that names a local file or folder stands for what that holds."""
     if not (isinstance(value, str) and value and (path := Path(value).expanduser()).exists()):
         return value
-    digests = {}
-    for file in filter(Path.is_file, [path, *path.glob("*")]):
-        with file.open("rb") as opened:
-            digests[file.relative_to(path)] = hashlib.file_digest(opened, "sha256").digest()
-    return digests or path.resolve()
+    files = filter(Path.is_file, [path, *path.glob("*")])
+    return {file.relative_to(path): file_fingerprint(file) for file in files} or path.resolve()

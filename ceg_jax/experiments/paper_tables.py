@@ -67,7 +67,8 @@ def write_results(works: Sequence[Work], root: Place) -> str:
 def _training(place: Location) -> list[str]:
     """Of the first seed. The hours are its steps', without dev passes."""
     run = RunFolder(place.runs[0].path)
-    steps = [line.fields for line in read_records(run.joint / "metrics.jsonl") if "loss" in line]
+    logs = filter(storage.exists, (stage / "metrics.jsonl" for stage in (run.endings, run.joint)))
+    steps = [line.fields for file in logs for line in read_records(file) if "loss" in line]
     stories, seconds = (sum(line[key] for line in steps) for key in ("stories", "seconds"))
     beams, samples = (storage.read_json(run.record)["settings"][f"decode.{key}"] for key in ("beams", "samples"))
     decoding = f"{samples} samples" if samples else f"{beams} beams" if beams > 1 else "greedy"

@@ -36,7 +36,7 @@ class Work:
 
     @property
     def plan_arguments(self) -> list[str]:
-        stages = "joint,decoding" if self.planned.variant else "teacher,labelling"
+        stages = "endings,joint,decoding" if self.planned.variant else "teacher,labelling"
         flags = [f"--config={self.planned.config}", f"--stages={stages}", f"--output={self.plan_file.parent}"]
         return ["plan", *flags, *self.planned.settings]
 

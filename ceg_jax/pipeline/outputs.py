@@ -70,18 +70,18 @@ def finish(draft: Place, ways: Iterable[str]) -> None:
 def put_results(folder: Place, files: Mapping[str, bytes]) -> None:
     """Earlier results that differ from these are kept in a subfolder, with those that --also put beside them."""
     present, earlier = storage.names(folder), _results_in(folder)
-    if not earlier or any(content != files.get(name) for name, content in earlier.items()):
+    if any(content != files.get(name) for name, content in earlier.items()):
         aside = folder / next(name for n in itertools.count(1) if (name := f"replaced-{n}") not in present)
-        moved = [_move_results(folder / way, aside / way) for way in present if _ALSO_FOLDER.fullmatch(way)]
-        if _move_results(folder, aside) or any(moved):
-            log.warning("%s held other results. They are kept in %s.", folder, aside)
+        for way in [*filter(_ALSO_FOLDER.fullmatch, present), ""]:
+            _move_results(subfolder(folder, way), subfolder(aside, way))
+        log.warning("%s held other results. They are kept in %s.", folder, aside)
     for name in FILES:
         if name in files:
             storage.write_bytes(folder / name, files[name])
 
 
-def _move_results(folder: Place, aside: Place) -> bool:
-    """Returns whether there were any. All are copied before the first is removed."""
+def _move_results(folder: Place, aside: Place) -> None:
+    """All are copied before the first is removed."""
     results = _results_in(folder)
     for name, content in results.items():
         storage.write_bytes(aside / name, content)
@@ -90,7 +90,6 @@ def _move_results(folder: Place, aside: Place) -> bool:
             storage.remove(folder / name)
     if results and not storage.names(folder):
         storage.remove(folder)
-    return bool(results)
 
 
 def _results_in(folder: Place) -> dict[str, bytes]:

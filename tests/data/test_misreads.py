@@ -125,6 +125,11 @@ def test_a_misspelt_key_of_relations_is_refused(read, key):
         read("s.jsonl", labelled_lines(KITE.context, **{key: ["effect_event", "cause_event"]}))
 
 
+@pytest.mark.parametrize("key", ["locations", "translations", "original_sentences"])
+def test_a_list_under_another_key_is_passed_over(read, key):
+    assert read("s.jsonl", json.dumps({"story": KITE.context, "target": KITE.ending, key: KITE.context})) == (KITE,)
+
+
 def test_one_whole_story_among_contexts_loses_its_ending_but_one_that_repeats_itself_does_not(read, warnings):
     lines = [*[(KITE.context, KITE.ending)] * 3, (SENTENCES, KITE.ending), (KITE.context, KITE.context[-1])]
     found = read("s.jsonl", "\n".join(json.dumps({"story": story, "target": target}) for story, target in lines))

@@ -153,9 +153,9 @@ def test_a_source_keeps_its_own_splits_and_draws_a_missing_one_from_train(tmp_pa
     for name in names:
         write_parquet(tmp_path / f"{name}.parquet", text=numbered(name))
     (other := tmp_path / "other").mkdir()
-    write_parquet(other / "s.parquet", text=texts, split=splits)
+    write_parquet(other / "s.parquet", text=texts, partition=splits)
     (other / "s.csv").write_text("text,Split\n" + "".join(f"{text},{name}\n" for text, name in rows))
-    lines = (json.dumps({"story": [text[:8]], "target": text[9:], "split": name}) for text, name in rows)
+    lines = (json.dumps({"story": [text[:8]], "target": text[9:], "set": name}) for text, name in rows)
     (other / "s.jsonl").write_text("\n".join(lines))
     files = {"parquet": tmp_path, "column": other / "s.csv", "parquet column": other / "s.parquet"}
     source = read_stories(str((files | {"hub": "someone/stories", "key": other / "s.jsonl"})[kind]))
@@ -174,6 +174,13 @@ def test_a_run_of_version_2_keeps_its_pooled_splits(tmp_path):
     for name in ("train", "test"):
         write_parquet(tmp_path / f"{name}.parquet", text=numbered(name))
     assert set(texts_of(read_stories(str(tmp_path), as_in_version_2=True), "train")) & set(numbered("test"))
+
+
+def test_a_part_that_may_be_the_missing_split_is_refused(tmp_path):
+    for name in ("train", "holdout"):
+        write_parquet(tmp_path / f"{name}.parquet", text=numbered(name))
+    with pytest.raises(UserError, match=r"holdout\.parquet may be the dev or test split"):
+        read_stories(str(tmp_path))
 
 
 def test_a_split_of_another_name_is_refused(tmp_path):

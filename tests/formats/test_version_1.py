@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -10,6 +11,9 @@ import numpy as np
 import pytest
 
 from ceg_jax import Story, load_model
+from ceg_jax.pipeline.config import load_settings
+from ceg_jax.pipeline.plan import make_plan
+from ceg_jax.run_folder import RunFolder
 from ceg_jax.training.checkpoints import Checkpoints
 from tests.tiny import read_lines, write_lines
 
@@ -100,3 +104,16 @@ def test_the_counts_beside_labels_are_read(ceg, run):
     write_lines(run / "labelled/test.txt", read_lines(run / "labelled/test.txt")[:3])
     status, _, log = ceg("evaluate", "--predictions=run/test/predictions.jsonl", "--data=run/labelled/test.txt")
     assert status == 2 and "3 of the 4 stories" in log
+
+
+def test_a_score_says_that_the_models_stories_are_unknown(ceg, run):
+    table = ceg("evaluate", "--model=run/model", "--data=stories", "--output=out")[1]
+    assert "seen in training unknown" in " ".join(table.split())
+
+
+def test_a_run_that_began_from_a_teacher_needs_no_pretrained_model(run):
+    changes = {"joint.init": "run/teacher/model", "model.pretrained": "./gone", "data.stories": "run/labelled"}
+    settings = load_settings("settings.py", changes | {"data.knowledge": ""})
+    plan, teacher = make_plan(replace(settings, began_in_version_2=True)), load_model(run / "teacher/model").params
+    start = plan.initial_params(RunFolder(run), teacher)
+    assert start["generation_decoder"] is teacher["inference_decoder"] and not plan.starting_points()

@@ -101,6 +101,11 @@ def test_the_generation_decoder_never_starts_from_the_teacher(flags, run, traine
     assert_same(start, pretrained, "generation_decoder", "generation_output")
 
 
+def test_labelled_stories_without_a_teacher_record_the_start_that_they_had(flags, run):
+    plan = plan_of(flags, {"data.stories": run / "labelled", "teacher.model": ""})
+    assert plan.settings.options.inference_init == "pretrained"
+
+
 def test_a_teacher_of_another_size_cannot_start_the_inference_decoder(ceg, flags, tmp_path):
     tiny.write_bart(tmp_path / "bart", d_model=16)
     status, _, log = ceg("train", f"--workdir={tmp_path / 'run'}", *flags({"model.pretrained": tmp_path / "bart"}))

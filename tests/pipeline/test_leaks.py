@@ -66,7 +66,7 @@ def test_endings_from_given_events_stay_marked_when_they_are_scored_again(ceg, t
         assert ceg(command, f"--model={trained / 'model'}", data, "--events=given", f"--output={first}")[0] == 0
         assert ceg("evaluate", f"--predictions={first / 'predictions.jsonl'}", data, f"--output={again}")[0] == 0
         assert all("read given events" in ceg("compare", folder)[1] for folder in (first, again))
-    assert "trained on 4 of these stories" in ceg("compare", tmp_path / "evaluate-again")[1]
+        assert all("trained on 4 of these stories" in ceg("compare", folder)[1] for folder in (first, again))
 
 
 def test_a_model_that_is_saved_again_still_knows_its_stories(trained, tmp_path):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -32,6 +33,7 @@ from ceg_jax.families.ceg.sources import check_labelling_source, needs_teacher, 
 from ceg_jax.families.ceg.tokens import BartTokenizer
 from ceg_jax.families.registry import name_of
 from ceg_jax.families.saved import load_spec
+from ceg_jax.hub import locate_model
 from ceg_jax.nn.bart.config import BartConfig
 from ceg_jax.nn.bart.fusion import checked_fusion, planned_fusion
 from ceg_jax.nn.compute import Compute
@@ -181,6 +183,11 @@ class CegFamily(Family):
             ignored += ["data.knowledge", *(f"teacher.{name}" for name in stage_keys)]
         if values["joint.init"]:
             ignored += ["endings."]
+            trains_teacher = has_events and not (labelled or values["teacher.model"])
+            with suppress(UserError):  # a finished run's start may be gone
+                start = load_ceg(locate_model(values["joint.init"])).config
+                ignored += ["model.inference_init"] if start.writes_events else []
+                ignored += [] if start.teacher or trains_teacher else ["model.pretrained"]
         elif not values["endings.epochs"]:
             ignored += [f"endings.{name}" for name in stage_keys if name != "epochs"]
         return ignored

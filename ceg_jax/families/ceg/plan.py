@@ -77,7 +77,7 @@ class CegPlan(Plan):
 
     def starting_points(self) -> dict[str, Callable[[], str]]:
         init, name = self.settings.joint.init, self.settings.options.pretrained
-        if init and not self.knowledge and not load_ceg(locate_model(init)).config.teacher:
+        if init and not self.knowledge and not takes_pretrained_decoder(self.settings, load_ceg(locate_model(init))):
             return {}
         return {"model.pretrained": lambda: Pretrained.open(name).fingerprint()}
 
@@ -112,11 +112,10 @@ class CegPlan(Plan):
         if spec := self.plain_bart:
             start = load_params(run.endings / "model", spec)
         if self.settings.options.inference_init == "teacher" and self.joint.relations:
-            if self.teacher or self.settings.teacher.model:
-                folder = teacher_folder(self.settings, run)
-                start = load_params(folder, load_ceg(folder)) | (start or {})
-            else:
-                log.info("The inference decoder does not start from a teacher, since teacher.model names none.")
+            folder = teacher_folder(self.settings, run)
+            start = load_params(folder, load_ceg(folder)) | (start or {})
+        if self.settings.began_in_version_2 and start and "generation_decoder" not in start:  # as such a run began
+            start = start | {"generation_decoder": start["inference_decoder"], "generation_output": start["embedding"]}
         return self.joint.initial_params(self.settings, start)
 
     @contextmanager
@@ -194,12 +193,16 @@ def plan_ceg(family: type[CegFamily], inputs: Inputs, estimate: bool) -> CegPlan
     knowledge = teachers_knowledge(settings, source, relations) if trains_teacher else []
     joint = _joint_spec(family, settings, relations, kept, inputs.provenance)
     settings = settings.changed({"model.release_tokens": joint.tokenizer.release_tokens})
+    has_teacher = needs_teacher(settings, source) or settings.teacher.model
+    if settings.options.inference_init == "teacher" and joint.relations and not has_teacher:
+        log.info("These stories come with events and teacher.model names no teacher, so no decoder starts from one.")
+        settings = settings.changed({"model.inference_init": "pretrained"})  # as the saved model will say
     teacher = _teacher_spec(settings, relations, source.is_sample) if needs_teacher(settings, source) else None
     if teacher:
         teacher = dataclasses.replace(teacher, events_per_story=settings.data.max_events_per_story)
     plan = CegPlan(settings, source, inputs.stories, joint, teacher, knowledge)
 
-    if settings.options.inference_init == "teacher" and joint.relations and (teacher or settings.teacher.model):
+    if settings.options.inference_init == "teacher" and joint.relations:
         lender = teacher or _saved_teacher(settings.teacher.model)
         _require_same_bart(lender, joint, "model.inference_init=teacher starts the inference decoder from the teacher")
     if source.labelled and joint.relations:
@@ -229,7 +232,7 @@ def _joint_spec(
         bart, tokenizer = start.config.bart, start.tokenizer
         if options.release_tokens and not tokenizer.release_tokens:
             raise UserError(f"{init} reads <s> before its context, so it cannot go on with model.release_tokens.")
-        if start.config.teacher:
+        if takes_pretrained_decoder(settings, start):
             why = f"{init} is a teacher, so the generation decoder starts from model.pretrained"
             _require_same_bart(start, _new_teacher(settings, relations, {}), why)
     else:
@@ -238,6 +241,11 @@ def _joint_spec(
     compute = settings.model.compute
     config = ModelConfig(_with_dropout(bart, settings), options.memory, method=options.method, compute=compute)
     return family(config, tokenizer, kept if config.writes_events else (), relations, provenance)
+
+
+def takes_pretrained_decoder(settings: Settings, start: CegFamily) -> bool:
+    """Whether the generation decoder starts from model.pretrained, although `joint.init` names `start`."""
+    return start.config.teacher and not settings.began_in_version_2
 
 
 def _teacher_spec(settings: Settings, relations: tuple[Relation, ...], sample: bool) -> CegFamily:

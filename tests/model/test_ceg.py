@@ -71,5 +71,5 @@ def test_the_flops_of_plain_bart_are_six_for_each_weight_and_token():
     context, ending = (len(tokens) for tokens in spec.tokenizer.encode([story.context[0], story.ending]))
     per_context_token = 4 * 32 * 32 + 2 * 32 * 48 + 2 * 32 * 32
     per_ending_token = 6 * 32 * 32 + 2 * 32 * 64 + 32 * 512
-    expected = 6 * ((context + 1) * per_context_token + (ending + 3) * per_ending_token)
+    expected = 6 * ((context + 2) * per_context_token + (ending + 3) * per_ending_token)
     assert training_flops(spec.config, tiny.batch(spec, [story])) == expected

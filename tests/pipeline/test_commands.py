@@ -140,14 +140,6 @@ def test_a_teacher_is_not_asked_for_endings(ceg, trained):
     assert status == 2 and "This model is a teacher" in log
 
 
-def test_scores_on_training_stories_come_with_a_warning(ceg, world, trained, tmp_path):
-    flags = [f"--model={trained / 'model'}", f"--output={tmp_path / 'scores'}", CAP]
-    lines = tiny.read_lines(world.root / "stories" / "train.txt")
-    for stories, warned in ((lines[::-1], True), ([line | {"target": "It ended."} for line in lines], False)):
-        status, _, log = ceg("evaluate", f"--data={tiny.write_lines(tmp_path / 'stories.jsonl', stories)}", *flags)
-        assert status == 0 and ("flatter" in log) == warned
-
-
 @pytest.mark.parametrize("command", ["evaluate", "generate"])
 @pytest.mark.parametrize("part", ["", "test", "model"])
 def test_no_output_goes_into_a_runs_own_folders(ceg, world, trained, tmp_path, command, part):

@@ -85,7 +85,8 @@ def test_plain_bart_keeps_its_own_output_matrix_in_transformers(ceg, tmp_path):
     )
     assert not any(report.values())
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "theirs")
-    context = tokenizer("</s>".join([*story.context, ""]), add_special_tokens=False, return_tensors="pt").input_ids
+    text = "<s>" + "</s>".join([*story.context, ""])
+    context = tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids
     ending = tokenizer(f"</s><s>{story.ending}</s>", add_special_tokens=False, return_tensors="pt").input_ids
     theirs = bart.eval()(context, decoder_input_ids=ending).logits[0].detach()
     np.testing.assert_allclose(compute(spec, params, [story]).logits["ending"], theirs, atol=1e-4)

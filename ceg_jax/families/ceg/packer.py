@@ -27,6 +27,8 @@ class Batch(struct.PyTreeNode):
 class EventPacker(Packer):
     def __init__(self, examples: Examples, division: Division, *, with_text: bool = False) -> None:
         self.with_text = with_text
+        # A step whose stories drew no events still has room for one, so that its loss has the same terms.
+        self._least = int(len(examples.events) > 0)
         self._firsts = offsets_of(examples.event_counts)
         lengths = examples.events.lengths()
         longest = np.zeros(len(examples), np.int64)
@@ -48,7 +50,8 @@ class EventPacker(Packer):
 
     def demand(self, tables: np.ndarray) -> Demand:
         totals = Demand(*(size[tables].sum(axis=2).max(axis=1) for size in self.sizes))
-        return totals._replace(longest_event=self.sizes.longest_event[tables].max(axis=(1, 2)))
+        longest = self.sizes.longest_event[tables].max(axis=(1, 2))
+        return totals._replace(event_labels=np.maximum(totals.event_labels, self._least), longest_event=longest)
 
     def part(self, stories: np.ndarray, packs: slice = slice(None)) -> "_Part":
         tables = self.deal(stories[None])
@@ -59,9 +62,7 @@ class EventPacker(Packer):
         return self.rows_of(*self.place(Members.of_stories(table), row_length))
 
     def rows_of(self, whole: Placement, texts: Placement | None) -> tuple[int, int]:
-        """A step whose stories drew no events still has a row for them, so that its loss has the same terms."""
-        least = int(len(self.examples.events) > 0)
-        return max(whole.rows, least), max(texts.rows, least) if texts else 0
+        return max(whole.rows, self._least), max(texts.rows, self._least) if texts else 0
 
     def place(self, stories: Members, row_length: int) -> tuple[Placement, Placement | None]:
         events = stories.expand(self._firsts, self.examples.event_counts)

@@ -93,5 +93,6 @@ def test_a_scalar_weight_is_saved_as_one(ceg, own_family, tmp_path, monkeypatch)
 @pytest.mark.long
 def test_a_baseline_sweeps_over_its_variants_and_seeds(ceg, world, gpt2, tmp_path):
     flags = [f"--config.model.pretrained={gpt2}", f"--config.data.stories={world.root / 'stories'}"]
+    flags += ["--config.data.exclude_eval_stories=false"]  # the tiny splits are the same stories
     status, table, _ = ceg("sweep", "--config=gpt2", f"--workdir={tmp_path}", "--format=csv", *flags)
     assert status == 0 and [row["Variant"] for row in csv.DictReader(table.splitlines())] == ["gpt2", "causal"]

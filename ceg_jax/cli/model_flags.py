@@ -68,7 +68,8 @@ def open_model(args: argparse.Namespace) -> "tuple[Family, DecodeOptions]":
     own.refuse_idle_changes(options, *(other_way(options, text)[1] for text in getattr(args, "also", ())))
     start_jax(args)
     sharding.log_devices(sharding.make_mesh())
-    unusual = [f"{name}={value}" for name, value in vars(options).items() if name in args and value != usual[name]]
+    in_use = {name: value for name, value in vars(options).items() if name in args and options.reads(name)}
+    unusual = [f"{name}={value}" for name, value in in_use.items() if value != usual[name]]
     log.info("Decoding in %s with %s.", spec.compute.dtype, ", ".join(unusual) or "the paper's settings")
     return spec, options
 

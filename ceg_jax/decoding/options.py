@@ -8,6 +8,7 @@ from ceg_jax.errors import UserError
 
 GIVEN_CHOICES = ("given", "shuffled")  # under which the data's events are read
 EVENT_CHOICES = ("generated", *GIVEN_CHOICES, "none")
+_NEEDS = {"length_penalty": "beams", "top_p": "samples", "temperature": "samples"}
 
 
 def _option(default: Any, help: str) -> Any:
@@ -56,9 +57,12 @@ class DecodeOptions:
         displaced |= {"beams": 1} if values.get("samples") else {}
         return replace(self, **(displaced | dict(values)))
 
+    def reads(self, name: str) -> bool:
+        """Whether this way of decoding uses that setting."""
+        return {"beams": self.beams > 1, "samples": self.samples > 0, None: True}[_NEEDS.get(name)]
+
     def refuse_idle_changes(self, *changed: "DecodeOptions") -> None:
         """Refuses a change in the first that none of them reads, since equal scores would pass for a null result."""
-        for name, needed in (("length_penalty", "beams"), ("top_p", "samples"), ("temperature", "samples")):
-            is_read = any(other.beams > 1 if needed == "beams" else other.samples for other in changed)
-            if not is_read and getattr(changed[0], name) != getattr(self, name):
+        for name, needed in _NEEDS.items():
+            if getattr(changed[0], name) != getattr(self, name) and not any(other.reads(name) for other in changed):
                 raise UserError(f"The decoding setting {name} would change nothing without {needed}. Set {needed} too.")

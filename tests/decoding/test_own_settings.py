@@ -105,3 +105,12 @@ def test_a_setting_that_would_change_nothing_is_refused(ceg, world, trained, tmp
     flags = [f"--model={trained / 'model'}", f"--data={world.root / 'stories'}", f"--output={tmp_path}"]
     status, _, log = ceg("evaluate", *flags, flag)
     assert status == 2 and "would change nothing" in log
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"), [([], "samples=2, temperature=0.5"), (["--samples=0"], "the paper's settings")]
+)
+def test_the_log_names_only_the_settings_that_are_read(ceg, model_with, flags, named):
+    model = model_with({"decode.samples": 2, "decode.temperature": 0.5, "decode.max_new_tokens": 50})
+    log = ceg("generate", f"--model={model}", "--story=Ann baked bread.", *flags)[2]
+    assert f"Decoding in float32 with {named}." in log

@@ -30,11 +30,11 @@ def run(args: argparse.Namespace) -> None:
 
     spec = load_ceg(args.model)
     require_vacant(args.output)
+    if keys := spec.config.method.departures:
+        raise UserError(f"{args.model} sets {keys}, which neither the release nor transformers has.")
     if args.output.suffix.lower() == ".ckpt":
         if spec.config.teacher:
             raise UserError("The release has no teacher. Name a folder as --output, and transformers can load it.")
-        if spec.config.method.keep_events:
-            raise UserError("The release cannot choose events, so it has no model like this one (model.keep_events).")
         if not spec.tokenizer.release_tokens:
             raise UserError(
                 f"{args.model} reads <s> before its context, and the release does not put one there. "

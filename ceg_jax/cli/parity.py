@@ -45,8 +45,8 @@ def run(args: argparse.Namespace) -> int:
     if args.only == "twin" and not has_twin:
         raise UserError(f"The twin needs PyTorch and transformers. {HOW_TO_INSTALL}")
     saved = load_ceg(args.model).with_compute(parity.EXACT) if args.model else None
-    if saved and saved.config.method.keep_events:
-        raise UserError("The twin cannot choose events, so it cannot check this model (model.keep_events).")
+    if saved and (keys := saved.config.method.departures):
+        raise UserError(f"{args.model} sets {keys}, which the twin does not have.")
     start_jax(args)
     sharding.log_devices(sharding.make_mesh())
 

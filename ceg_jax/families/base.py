@@ -4,7 +4,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -28,6 +28,16 @@ from ceg_jax.run_folder import RunFolder
 from ceg_jax.settings import Settings, StageSettings, option_keys
 from ceg_jax.storage import Place
 from ceg_jax.training.state import adam
+
+
+def stored_options(kind: type, values: Mapping[str, Any], folder: Place) -> Any:
+    """Builds a family's options from the values that the saved model in `folder` holds."""
+    if unknown := sorted(values.keys() - {option.name for option in fields(kind)}):
+        raise UserError(
+            f"{folder} has {', '.join(f'model.{name}' for name in unknown)}, which this code does not know. "
+            "Open it with the code that trained it, which is newer or was changed."
+        )
+    return kind(**values)
 
 
 class Family(ABC):

@@ -23,7 +23,7 @@ from ceg_jax.decoding.devices import Devices
 from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.decoding.search import StepFunction, recurrent
 from ceg_jax.errors import Overlong, UserError
-from ceg_jax.families.base import Family, Inputs, Plan
+from ceg_jax.families.base import Family, Inputs, Plan, stored_options
 from ceg_jax.families.card import without_full_path
 from ceg_jax.families.registry import SHIPPED_FAMILIES, name_of
 from ceg_jax.families.saved import load_spec
@@ -162,7 +162,7 @@ class SimpleFamily(Family):
 
     @classmethod
     def restore(cls, stored: dict[str, Any], folder: Place) -> Self:
-        options = cls.Options(**stored["options"])
+        options = stored_options(cls.Options, stored["options"], folder)
         return cls(options, cls.WORDS.load(folder), stored["dropout"], provenance=stored["provenance"])
 
     def with_compute(self, compute: Compute) -> Self:

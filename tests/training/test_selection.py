@@ -66,7 +66,7 @@ def test_a_run_shows_its_scores_and_is_not_taken_for_the_releases_model(ceg, wor
     )
     output = ceg("generate", f"--model={run / 'model'}", "--story=Cy found a coin.", "--explain")[1]
     assert "score" in output and output.count(" yes ") == 2
-    assert "cannot choose events" in ceg("export", f"--model={run / 'model'}", f"--output={tmp_path / 'a.ckpt'}")[2]
+    assert "sets model.keep_events" in ceg("export", f"--model={run / 'model'}", f"--output={tmp_path / 'a.ckpt'}")[2]
 
 
 def made_up(count, seed, sentences=4, relations=10):

@@ -30,6 +30,16 @@ _RENAMED = {
     "layers_": "layers.",
 }
 _OURS = re.compile("|".join(map(re.escape, _RENAMED)))
+_BARTS = re.compile(
+    r"embedding|generation_output|(encoder|inference_decoder|generation_decoder)\.(entry\.positions|"
+    r"(entry\.norm|layers_\d+\.(self_attention|cross_attention|feed_forward)(_norm|\.(query|key|value|output|up|down)))"
+    r"\.(kernel|scale|bias))"
+)
+
+
+def is_barts(path: tuple[str, ...]) -> bool:
+    """Tells BART's own weights from those that a change to the model has added."""
+    return bool(_BARTS.fullmatch(".".join(path)))
 
 
 def torch_name(path: tuple[str, ...], parts: Mapping[str, str]) -> str:
@@ -39,6 +49,8 @@ def torch_name(path: tuple[str, ...], parts: Mapping[str, str]) -> str:
 
 
 def to_torch(params: Params, parts: Mapping[str, str]) -> dict[str, np.ndarray]:
+    if added := ["/".join(path) for path in flatten_dict(params) if not is_barts(path)]:
+        raise UserError(f"This model has weights for which PyTorch's BART has no place: {', '.join(added)}.")
     return {
         torch_name(path, parts): np.ascontiguousarray(_oriented(path, np.asarray(value)))
         for path, value in flatten_dict(params).items()
@@ -46,9 +58,11 @@ def to_torch(params: Params, parts: Mapping[str, str]) -> dict[str, np.ndarray]:
 
 
 def from_torch(tensors: Mapping[str, np.ndarray], parts: Mapping[str, str], config: ModelConfig, source: str) -> Params:
-    """Takes each of the model's parameters from `tensors`, which may hold others too."""
+    """Takes those of the model's weights that BART has from `tensors`, which may hold others too."""
     params = {}
     for path, expected in flatten_dict(param_shapes(config)).items():
+        if not is_barts(path):
+            continue
         name = torch_name(path, parts)
         if name not in tensors:
             raise UserError(f"{source} lacks the tensor {name}.")

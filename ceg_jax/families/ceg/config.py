@@ -10,6 +10,7 @@ from ceg_jax.nn.bart.config import StackConfig
 
 Memory = Literal["states", "text", "none"]
 MEMORIES = get_args(Memory)
+ONLY_IN_TRAINING = ("event_weight", "ending_weight", "event_dropout", "label_smoothing")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,12 @@ class Method:
     event_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0  # the chance that the ending does not see an event
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
     keep_events: Annotated[int, Field(ge=0)] = 0  # of each story, by a learnt score; 0 is all, with no score
+
+    @property
+    def departures(self) -> str:
+        """Names the keys that make the trained model compute something other than the paper's does."""
+        changed = (option.name for option in fields(Method) if getattr(self, option.name) != option.default)
+        return ", ".join(f"model.{name}" for name in changed if name not in ONLY_IN_TRAINING)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
@@ -19,7 +18,7 @@ from ceg_jax.data.stories import StorySource
 from ceg_jax.decoding.devices import Devices
 from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.errors import UserError
-from ceg_jax.families.base import Family, Inputs, Plan
+from ceg_jax.families.base import Family, Inputs, Plan, stored_options
 from ceg_jax.families.ceg import texts
 from ceg_jax.families.ceg.chosen_events import cued_stories
 from ceg_jax.families.ceg.config import CegOptions, Method, ModelConfig
@@ -27,6 +26,7 @@ from ceg_jax.families.ceg.decoding.stories import StoryWriter
 from ceg_jax.families.ceg.examples import Examples
 from ceg_jax.families.ceg.flops import training_flops
 from ceg_jax.families.ceg.model import CEG, losses, param_shapes
+from ceg_jax.families.ceg.new_weights import completed_params
 from ceg_jax.families.ceg.packer import Batch, EventPacker
 from ceg_jax.families.ceg.pretrained import Pretrained
 from ceg_jax.families.ceg.sources import check_labelling_source, needs_teacher, teachers_knowledge
@@ -95,7 +95,7 @@ class CegFamily(Family):
     @classmethod
     def restore(cls, stored: dict[str, Any], folder: Place) -> Self:
         label_relations = tuple(Relation(**relation) for relation in stored["label_relations"])
-        method = Method(**stored.get("method", {}))  # version 1 has only the paper's
+        method = stored_options(Method, stored.get("method", {}), folder)  # version 1 has only the paper's
         release_tokens = stored["format_version"] < 3 or stored["release_tokens"]
         return cls(
             config=ModelConfig(BartConfig(**stored["bart"]), stored["memory"], stored["teacher"], method),
@@ -121,10 +121,10 @@ class CegFamily(Family):
     def initial_params(self, settings: Settings, start: Params | None) -> Params:
         # A teacher's decoder would write endings that read like events, so it never stands in for the other one.
         if not start or (self.config.writes_endings and "generation_decoder" not in start):
-            pretrained = Pretrained.open(settings.options.pretrained)
-            start = pretrained.params(replace(self.config, method=Method())) | (start or {})
-        parts = {"event_scorer": np.zeros(self.config.bart.d_model, np.float32)} | start
-        return {part: parts.get(part, parts.get("generation_decoder")) for part in self.param_shapes()}
+            start = Pretrained.open(settings.options.pretrained).params(self.config) | (start or {})
+        return completed_params(
+            self.config, {"inference_decoder": start.get("generation_decoder")} | start, settings.seed
+        )
 
     def examples(self, stories: Sequence[Story]) -> Examples:
         return texts.examples_of(texts.for_training(stories, self), self)

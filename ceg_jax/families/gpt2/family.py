@@ -17,6 +17,7 @@ from ceg_jax.batching.packing import NOTHING, Tokens
 from ceg_jax.batching.pairs import Pairs
 from ceg_jax.data.records import Story
 from ceg_jax.decoding.search import StepFunction, ancestors
+from ceg_jax.families.base import stored_options
 from ceg_jax.families.gpt2.packer import Gpt2Batch, Gpt2Packer
 from ceg_jax.families.gpt2.pretrained import Gpt2Tokenizer, gpt2_params, open_gpt2
 from ceg_jax.families.simple import SimpleFamily
@@ -107,7 +108,7 @@ class Gpt2Family(SimpleFamily):
 
     @classmethod
     def restore(cls, stored: dict[str, Any], folder: Place) -> Self:
-        options, sizes = cls.Options(**stored["options"]), Gpt2Config(**stored["gpt2"])
+        options, sizes = stored_options(cls.Options, stored["options"], folder), Gpt2Config(**stored["gpt2"])
         tokenizer = Gpt2Tokenizer.load(folder, as_trained=True)
         return cls(options, tokenizer, stored["dropout"], provenance=stored["provenance"], sizes=sizes)
 

@@ -1,4 +1,4 @@
-"""The small replication of docs/replication.md, for two CPU cores. It needs data.stories and data.knowledge."""
+"""The paper's recipe on 512 stories, once, for two CPU cores. It needs data.stories and data.knowledge."""
 
 from ml_collections import ConfigDict
 

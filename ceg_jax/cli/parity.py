@@ -37,6 +37,7 @@ def run(args: argparse.Namespace) -> int:
     from ceg_jax import sharding
     from ceg_jax.experiments import parity
     from ceg_jax.families.ceg.family import CegFamily, load_ceg
+    from ceg_jax.families.ceg.new_weights import completed_params
     from ceg_jax.families.ceg.pretrained import Pretrained
     from ceg_jax.families.ceg.pytorch.twin_client import Computed, ask_twin
     from ceg_jax.families.saved import load_params
@@ -54,7 +55,8 @@ def run(args: argparse.Namespace) -> int:
         pretrained = Pretrained.open(args.pretrained, release_tokens=release_tokens)
         spec, steps = parity.untrained(pretrained, memory), 0 if release_tokens else args.steps
         stories = parity.reference_stories(spec)
-        return spec, parity.compute(spec, pretrained.params(spec.config), stories, steps, args.learning_rate)
+        params = completed_params(spec.config, pretrained.params(spec.config), seed=0)
+        return spec, parity.compute(spec, params, stories, steps, args.learning_rate)
 
     def against_release() -> Iterator[tuple[str, "Check"]]:
         expected = storage.read_json(parity.REFERENCE / "expected.json")

@@ -9,9 +9,11 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 from ceg_jax import UserError, load_model
+from ceg_jax.families.ceg import bart_names
 from ceg_jax.families.ceg.bart_names import is_barts, to_torch
 from ceg_jax.families.ceg.model import param_shapes
 from ceg_jax.families.ceg.new_weights import completed_params
+from ceg_jax.families.ceg.pretrained import Pretrained
 from ceg_jax.nn.tensors import read_weights
 from tests import tiny
 from tests.pages import blocks
@@ -70,6 +72,17 @@ def test_a_start_of_another_shape_is_refused():
     config = tiny.spec().config
     with pytest.raises(UserError, match=r"embedding have shape \(512, 32\), but \(3, 32\)"):
         completed_params(config, tiny.params(config) | {"embedding": np.zeros((3, 32))}, 0)
+
+
+def test_a_layer_of_bart_that_the_model_no_longer_names_draws_a_warning(world, warnings, monkeypatch):
+    config, pretrained = tiny.spec().config, Pretrained.open(str(world.root / "bart"))
+    pretrained.params(config)
+    assert not warnings()
+    shapes = param_shapes(config)
+    shapes["encoder"]["layers_0"]["experts"] = shapes["encoder"]["layers_0"].pop("feed_forward")
+    monkeypatch.setattr(bart_names, "param_shapes", lambda _: shapes)
+    pretrained.params(config)
+    assert "no place for 4 tensors" in warnings() and "encoder.layers.0.fc1.bias" in warnings()
 
 
 def test_only_barts_own_weights_go_to_pytorch():

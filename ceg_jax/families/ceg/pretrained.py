@@ -1,17 +1,21 @@
 """A pretrained BART. Its sizes and tokenizer are read first, and its weights on request."""
 
 import dataclasses
+import logging
 from dataclasses import dataclass
 
 import numpy as np
+from flax.traverse_util import flatten_dict
 
 from ceg_jax.errors import UserError
-from ceg_jax.families.ceg.bart_names import from_torch
+from ceg_jax.families.ceg.bart_names import from_torch, torch_name
 from ceg_jax.families.ceg.config import ModelConfig
 from ceg_jax.families.ceg.tokens import BartTokenizer
 from ceg_jax.nn.bart.config import BartConfig
 from ceg_jax.nn.pretrained import pretrained_config, pretrained_fingerprint, pretrained_tensors, tokenizer_folder
 from ceg_jax.nn.tensors import Params
+
+log = logging.getLogger(__name__)
 
 _EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
 # What transformers takes where a config is silent.
@@ -43,7 +47,14 @@ class Pretrained:
         tensors = {name.removeprefix("model."): value for name, value in pretrained_tensors(self.name).items()}
         if np.any(tensors.get("final_logits_bias", 0)):
             raise UserError(f"{self.name}: final_logits_bias is not zero, and CEG has no logit bias.")
-        return from_torch(tensors | self._embeddings(tensors), _PARTS, config, self.name)
+        params = from_torch(tensors | self._embeddings(tensors), _PARTS, config, self.name)
+        taken = {torch_name(path, _PARTS) for path in flatten_dict(params)}
+        if unused := sorted(name for name in tensors.keys() - taken if ".layers." in name):
+            log.warning(
+                f"The model has no place for {len(unused)} tensors of {self.name}, such as {unused[0]}. "
+                "If you renamed a layer, give its new name in bart_names.py, or it will start untrained."
+            )
+        return params
 
     def _embeddings(self, tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Tied matrices are stored once, under any of their names. One that is stored as well is used as it is."""

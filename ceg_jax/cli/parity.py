@@ -41,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
     from ceg_jax.families.ceg.pretrained import Pretrained
     from ceg_jax.families.ceg.pytorch.twin_client import Computed, ask_twin
     from ceg_jax.families.saved import load_params
+    from ceg_jax.nn.tensors import Params
 
     has_twin = is_installed("torch", "transformers")
     if args.only == "twin" and not has_twin:
@@ -51,12 +52,14 @@ def run(args: argparse.Namespace) -> int:
     start_jax(args)
     sharding.log_devices(sharding.make_mesh())
 
+    def initial_params(spec: CegFamily) -> Params:
+        return completed_params(spec.config, Pretrained.open(args.pretrained).params(spec.config), seed=0)
+
     def untrained(memory: str, *, release_tokens: bool = False) -> tuple[CegFamily, Computed]:
         pretrained = Pretrained.open(args.pretrained, release_tokens=release_tokens)
         spec, steps = parity.untrained(pretrained, memory), 0 if release_tokens else args.steps
         stories = parity.reference_stories(spec)
-        params = completed_params(spec.config, pretrained.params(spec.config), seed=0)
-        return spec, parity.compute(spec, params, stories, steps, args.learning_rate)
+        return spec, parity.compute(spec, initial_params(spec), stories, steps, args.learning_rate)
 
     def against_release() -> Iterator[tuple[str, "Check"]]:
         expected = storage.read_json(parity.REFERENCE / "expected.json")
@@ -71,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
                 ours = parity.compute(spec, params, parity.reference_stories(spec), args.steps, args.learning_rate)
             else:
                 spec, ours = untrained(name)
-                params = Pretrained.open(args.pretrained).params(spec.config)
+                params = initial_params(spec)
             training = {"steps": args.steps, "learning_rate": args.learning_rate}
             theirs = ask_twin(spec, params, parity.reference_stories(spec), device=args.twin_device, **training)
             yield from ((name, check) for check in parity.against_twin(ours, theirs, spec.config))

@@ -55,9 +55,7 @@ def test_the_logged_loss_is_the_weighted_sum_of_the_logged_terms(family, run):
     [("bfloat16", {}), ("float32", {"beams": 2, "batch_size": 3}), ("float32", {"samples": 3, "temperature": 0.3})],
     ids=["bfloat16", "beams and a short last batch", "samples"],
 )
-def test_every_way_of_decoding_writes_what_it_learnt(family, run, dtype, decoding):
-    if family == "grf" and "samples" in decoding:  # its concepts' scores are bounded, so it is never sure of one
-        decoding = decoding | {"temperature": 0.02}
+def test_every_way_of_decoding_writes_what_it_learnt(run, dtype, decoding):
     found = load_model(run / "model", dtype=dtype).generate(
         tiny.STORIES, events="generated", max_new_tokens=12, **decoding
     )
@@ -118,14 +116,27 @@ def test_a_stopped_run_continues_bit_for_bit_through_its_dev_passes(ceg, setting
     assert len({(tmp_path / name / "model" / "weights.safetensors").read_bytes() for name in ("cut", "whole")}) == 1
 
 
-def test_its_plan_counts_its_steps_and_its_decoding(ceg, settings, tmp_path, monkeypatch):
+def test_its_plan_counts_its_steps_and_its_decoding(ceg, family, settings, run, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "_measured_rates", lambda compute: Rates(1e11, 1e10, 1e9))
     status, _, notes = ceg("plan", f"--output={tmp_path}", *settings())
     stages = json.loads((tmp_path / "plan.json").read_text())["stages"]
     assert status == 0 and "No teacher stage" in notes
     assert {name: stage["steps"] for name, stage in stages.items()} == {"joint": 200, "decoding": 1}
-    # A forward pass over the same stories, with endings of about twice the length, in up to three beams.
-    assert 0.5 < stages["decoding"]["flop"] / (stages["joint"]["flop"] / 200 / 3) < 6
+    step = load_spec(run / "model").flops(load_model(run / "model").batch(tiny.STORIES))
+    assert stages["joint"]["flop"] == pytest.approx(200 * step, rel=0.01)
+    # In forward passes of a step. A plan's endings are about twice as long as these, and GPT-2 keeps three beams.
+    # Training has more to do in GRF, for its padding, and in T-CVAE, for its posterior.
+    passes = {"ceg": 1.6, "gpt2": 3.7, "seq2seq": 1.5, "grf": 1.7, "iega": 1.4, "tcvae": 0.65, "mine:Calm": 2}
+    assert stages["decoding"]["flop"] / (step / 3) == pytest.approx(passes[family], rel=0.05)
+
+
+@pytest.mark.long
+def test_bfloat16_gives_float32s_loss_on_endings_that_it_has_not_learnt(run):
+    """A learnt ending's loss is near zero, where rounding is much of it."""
+    swapped = [dataclasses.replace(s, ending=other) for s, other in zip(tiny.STORIES, ENDINGS[::-1], strict=True)]
+    models = (load_model(run / "model", dtype=dtype) for dtype in ("float32", "bfloat16"))
+    full, half = (float(jax.jit(model.loss)(model.params, model.batch(swapped)).ending.mean) for model in models)
+    assert half == pytest.approx(full, rel=0.01)
 
 
 @pytest.mark.long
@@ -140,6 +151,6 @@ def test_meshes_hosts_micro_batches_and_bfloat16_follow_the_plain_run(ceg, setti
     assert ceg(*command("micro", {"joint.micro_batch_size": 2, "model.remat": True}))[0] == 0
     finish(start(command("mesh", {"mesh.fsdp": 2}), devices=4))
     on_two_hosts(command("hosts"))
-    for name, tolerance in {"micro": 2e-3, "mesh": 2e-3, "hosts": 2e-3, "half": 0.2}.items():
+    for name, tolerance in {"micro": 2e-3, "mesh": 2e-3, "hosts": 2e-3, "half": 0.1}.items():
         np.testing.assert_allclose(losses(tmp_path / name), losses(tmp_path / "plain"), rtol=tolerance, err_msg=name)
         assert [line["ending"] for line in tiny.read_lines(tmp_path / name / "test" / "predictions.jsonl")] == ENDINGS

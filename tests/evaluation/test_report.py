@@ -98,7 +98,7 @@ def test_only_a_page_is_replaced(ceg, write_output):
 
 def test_a_browser_pages_and_searches_the_stories(ceg, write_output, browse):
     endings = ["It slept."] * 43 + ["It ate (a lot).", MARKUP]
-    ceg("report", write_output("a", endings, relations=["cause", "effect"]), "--output=page.html")
+    ceg("report", write_output("a", endings, relations=["cause", "effect"]), "--output=page.html", "--as_written")
 
     everything = browse("")
     assert (everything.text_in("output"), everything.tags.count("article")) == (["1 to 20 of 45"], 20)

@@ -116,4 +116,5 @@ def test_a_run_that_began_from_a_teacher_needs_no_pretrained_model(run):
     settings = load_settings("settings.py", changes | {"data.knowledge": ""})
     plan, teacher = make_plan(replace(settings, began_in_version_2=True)), load_model(run / "teacher/model").params
     start = plan.initial_params(RunFolder(run), teacher)
-    assert start["generation_decoder"] is teacher["inference_decoder"] and not plan.starting_points()
+    assert jax.tree.all(jax.tree.map(np.array_equal, start["generation_decoder"], teacher["inference_decoder"]))
+    assert not plan.starting_points()

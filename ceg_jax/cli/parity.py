@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     from ceg_jax.families.ceg.family import CegFamily, load_ceg
     from ceg_jax.families.ceg.new_weights import completed_params
     from ceg_jax.families.ceg.pretrained import Pretrained
-    from ceg_jax.families.ceg.pytorch.twin_client import Computed, ask_twin
+    from ceg_jax.families.ceg.pytorch.twin_client import ask_twin
     from ceg_jax.families.saved import load_params
     from ceg_jax.nn.tensors import Params
 
@@ -52,31 +52,25 @@ def run(args: argparse.Namespace) -> int:
     start_jax(args)
     sharding.log_devices(sharding.make_mesh())
 
-    def initial_params(spec: CegFamily) -> Params:
-        return completed_params(spec.config, Pretrained.open(args.pretrained).params(spec.config), seed=0)
-
-    def untrained(memory: str, *, release_tokens: bool = False) -> tuple[CegFamily, Computed]:
+    def untrained(memory: str, *, release_tokens: bool = False) -> tuple[CegFamily, Params]:
         pretrained = Pretrained.open(args.pretrained, release_tokens=release_tokens)
-        spec, steps = parity.untrained(pretrained, memory), 0 if release_tokens else args.steps
-        stories = parity.reference_stories(spec)
-        return spec, parity.compute(spec, initial_params(spec), stories, steps, args.learning_rate)
+        spec = parity.untrained(pretrained, memory)
+        return spec, completed_params(spec.config, pretrained.params(spec.config), seed=0)
 
     def against_release() -> Iterator[tuple[str, "Check"]]:
         expected = storage.read_json(parity.REFERENCE / "expected.json")
         for memory in MEMORIES:
-            _, ours = untrained(memory, release_tokens=True)
+            spec, params = untrained(memory, release_tokens=True)
+            ours = parity.compute(spec, params, parity.reference_stories(spec), 0, args.learning_rate)
             yield from ((memory, check) for check in parity.against_release(ours, expected[memory]))
 
     def against_twin() -> Iterator[tuple[str, "Check"]]:
         for name in ["saved model"] if saved else MEMORIES:
-            if saved:
-                spec, params = saved, load_params(args.model, saved)
-                ours = parity.compute(spec, params, parity.reference_stories(spec), args.steps, args.learning_rate)
-            else:
-                spec, ours = untrained(name)
-                params = initial_params(spec)
+            spec, params = (saved, load_params(args.model, saved)) if saved else untrained(name)
+            stories = parity.reference_stories(spec)
+            ours = parity.compute(spec, params, stories, args.steps, args.learning_rate)
             training = {"steps": args.steps, "learning_rate": args.learning_rate}
-            theirs = ask_twin(spec, params, parity.reference_stories(spec), device=args.twin_device, **training)
+            theirs = ask_twin(spec, params, stories, device=args.twin_device, **training)
             yield from ((name, check) for check in parity.against_twin(ours, theirs, spec.config))
 
     misses = 0

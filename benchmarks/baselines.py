@@ -2,17 +2,17 @@
 
 import numpy as np
 
+from ceg_jax.baselines.gpt2.family import Gpt2Family
+from ceg_jax.baselines.gpt2.model import Gpt2Config
+from ceg_jax.baselines.grf.batch import GroundedPairs
+from ceg_jax.baselines.grf.family import GrfFamily
+from ceg_jax.baselines.grf.subgraphs import Concepts, Subgraph, subgraphs
+from ceg_jax.baselines.seq2seq.family import Seq2SeqFamily
+from ceg_jax.baselines.simple import SimpleFamily
 from ceg_jax.batching.pairs import Pairs
 from ceg_jax.batching.ragged import Ragged
 from ceg_jax.batching.words import WordTokenizer
-from ceg_jax.families.ceg.examples import Examples
-from ceg_jax.families.gpt2.family import Gpt2Family
-from ceg_jax.families.grf.family import GrfFamily
-from ceg_jax.families.grf.packer import GroundedPairs
-from ceg_jax.families.grf.subgraphs import Concepts, Subgraph, subgraphs
-from ceg_jax.families.seq2seq.family import Seq2SeqFamily
-from ceg_jax.families.simple import SimpleFamily
-from ceg_jax.nn.gpt2 import Gpt2Config
+from ceg_jax.ceg.examples import Examples
 from ceg_jax.pipeline.config import load_settings
 
 RECIPES = {name: load_settings(name, {}).joint for name in ("gpt2", "seq2seq", "grf")}

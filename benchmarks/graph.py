@@ -15,13 +15,13 @@ import numpy as np
 
 from benchmarks.flags import positive, run_command
 from benchmarks.job import peak_host_bytes
+from ceg_jax.baselines.gpt2.pretrained import Gpt2Tokenizer
+from ceg_jax.baselines.grf.concepts import concept_graph
+from ceg_jax.baselines.grf.family import GrfFamily
 from ceg_jax.data.graphs import read_graph
 from ceg_jax.data.records import Story
 from ceg_jax.data.stories import read_stories
-from ceg_jax.families.gpt2.pretrained import Gpt2Tokenizer
-from ceg_jax.families.grf.concepts import concept_graph
-from ceg_jax.families.grf.family import GrfFamily
-from ceg_jax.nn.pretrained import tokenizer_folder
+from ceg_jax.family.pretrained import tokenizer_folder
 
 # About as many as ConceptNet 5 has.
 ENGLISH_ROWS, OTHER_ROWS, RARE_WORDS = 3_400_000, 30_600_000, 800_000

@@ -15,14 +15,14 @@ from benchmarks.flags import listed, positive, run_command
 from benchmarks.job import peak_host_bytes
 from ceg_jax.batching.batches import Batches, Division
 from ceg_jax.batching.packing import NOTHING
-from ceg_jax.data.relations import PAPER_RELATIONS
+from ceg_jax.ceg.batch import EventPacker
+from ceg_jax.ceg.examples import Examples, Text, tokenise
+from ceg_jax.ceg.pretrained import Pretrained
+from ceg_jax.ceg.relations import PAPER_RELATIONS
 from ceg_jax.data.stories import read_stories
 from ceg_jax.data.story_files import release_line
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.tables import render_table
-from ceg_jax.families.ceg.examples import Examples, Text, tokenise
-from ceg_jax.families.ceg.packer import EventPacker
-from ceg_jax.families.ceg.pretrained import Pretrained
 
 
 def main() -> None:

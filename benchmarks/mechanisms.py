@@ -13,16 +13,18 @@ import numpy as np
 import scipy.special
 
 from benchmarks.flags import run_command
-from ceg_jax import Model, Story, hub, runtime
+from ceg_jax import Model, Story
+from ceg_jax.baselines.grf.family import GrfFamily
+from ceg_jax.baselines.simple import SimpleFamily
+from ceg_jax.baselines.tcvae.family import TcvaeFamily
 from ceg_jax.batching.batches import Batches
 from ceg_jax.cli.data_flags import add_data_flags, select_stories
-from ceg_jax.families.base import Family
-from ceg_jax.families.grf.family import GrfFamily
-from ceg_jax.families.saved import load_params, load_spec
-from ceg_jax.families.tcvae.family import TcvaeFamily
-from ceg_jax.families.with_graph import GraphFamily
-from ceg_jax.nn.tensors import Params
-from ceg_jax.pipeline.testing import mean_losses
+from ceg_jax.devices import runtime
+from ceg_jax.family.base import Family
+from ceg_jax.family.saved import load_params, load_spec
+from ceg_jax.pipeline.scoring import mean_losses
+from ceg_jax.storage import hub
+from ceg_jax.storage.tensors import Params
 
 LATENT_SEEDS = 5
 
@@ -47,7 +49,7 @@ def findings(spec: Family, params: Params, stories: Sequence[Story]) -> Iterator
     order = [stories[index] for index in np.random.default_rng(0).permutation(len(stories))]
     pairs = zip(order, order[1:] + order[:1], strict=True)
     yield loss("shuffled contexts", spec, [dataclasses.replace(story, ending=other.ending) for story, other in pairs])
-    if isinstance(spec, GraphFamily):
+    if isinstance(spec, SimpleFamily) and spec.graph:
         triples = spec.graph["triples"].copy()
         triples[:, 1:] = np.random.default_rng(0).permutation(triples[:, 1:])
         yield loss("shuffled triples", dataclasses.replace(spec, graph=spec.graph | {"triples": triples}), stories)

@@ -14,21 +14,18 @@ from jax.sharding import Mesh
 from benchmarks import baselines
 from benchmarks.job import MATMULS, Job, Result, peak_host_bytes, serve
 from benchmarks.workload import SIZES
-from ceg_jax import runtime, sharding
 from ceg_jax.batching.ragged import offsets_of, spans
-from ceg_jax.decoding.options import DecodeOptions
-from ceg_jax.experiments.workload import prompts_of, random_weights, untokenised, writer_on
-from ceg_jax.families.base import Family
-from ceg_jax.families.ceg.config import ModelConfig
-from ceg_jax.families.ceg.examples import Examples
-from ceg_jax.families.ceg.family import CegFamily
-from ceg_jax.families.fitting import Setup
-from ceg_jax.nn.compute import Compute
+from ceg_jax.ceg.config import ModelConfig
+from ceg_jax.ceg.examples import Examples
+from ceg_jax.ceg.family import CegFamily
+from ceg_jax.devices import runtime, sharding
+from ceg_jax.family.base import Family
+from ceg_jax.family.run import make_stage
+from ceg_jax.hardware.workload import prompts_of, random_weights, untokenised, writer_on
 from ceg_jax.pipeline.config import load_settings
+from ceg_jax.settings import Compute, DecodeOptions
 from ceg_jax.training.ceiling import matmul_rates
-from ceg_jax.training.feed import prefetch
-from ceg_jax.training.state import initial_state
-from ceg_jax.training.step import Programs
+from ceg_jax.training.input import prefetch
 
 STEPS_OF_A_REAL_RUN = 1000  # the shapes are those that a run of this length would choose
 
@@ -45,19 +42,16 @@ def run(job: Job) -> Result:
 
 def _train(job: Job, spec: Family, examples: Any, mesh: Mesh) -> Result:
     steps: dict[str, Any] = dict.fromkeys(("epochs", "max_steps"), STEPS_OF_A_REAL_RUN)
-    stage = baselines.RECIPES.get(job.task) or load_settings("joint", {}).joint
-    stage = dataclasses.replace(stage, batch_size=job.batch_size, micro_batch_size=job.micro_batch_size, **steps)
-    setup = Setup.of(spec, stage, examples, mesh, seed=0)
-    packer, shapes, stories = setup.batches.packer, setup.batches.shapes, job.stories(len(examples))
-    state, update = initial_state(random_weights(spec), setup.recipe, mesh), Programs(setup.step())
-    requests = sharding.place_by_pack(np.zeros((mesh.size, 2), np.int32), mesh)
+    settings = baselines.RECIPES.get(job.task) or load_settings("joint", {}).joint
+    settings = dataclasses.replace(settings, batch_size=job.batch_size, micro_batch_size=job.micro_batch_size, **steps)
+    stage = make_stage(spec, settings, examples, mesh, seed=0)
+    packer, shapes, stories = stage.batches.packer, stage.batches.shapes, job.stories(len(examples))
+    state, update, requests = stage.initial_state(random_weights(spec)), stage.update, stage.requests()
 
     def build(step: int) -> Any:
         return sharding.place_by_pack(packer.batch(stories[step], shapes), mesh)
 
-    compile_seconds = sum(
-        _seconds(functools.partial(update.for_inputs, state, build(step), requests)) for step in range(job.steps)
-    )
+    compile_seconds = sum(_seconds(functools.partial(stage.compiled, build(step))) for step in range(job.steps))
     state, _ = jax.block_until_ready(update(state, build(0), requests))
     rates, seconds, waits = matmul_rates(spec.compute, MATMULS), [], []
     batches = prefetch(build, [0, *range(job.steps)])
@@ -79,9 +73,9 @@ def _decode(job: Job, spec: CegFamily, examples: Examples, mesh: Mesh) -> Result
     def write(stories: np.ndarray) -> None:
         events = spans(offsets_of(examples.event_counts)[stories], examples.event_counts[stories])
         prompts = prompts_of(examples, stories)
-        reading = writer.write_events(prompts, examples.events.lengths(events) - prompts.prompt_lengths)
+        inference = writer.write_events(prompts, examples.events.lengths(events) - prompts.prompt_lengths)
         if job.task == "decode":
-            writer.write_endings(reading, writer.remember(reading), examples.endings.lengths(stories) - 2)
+            writer.write_endings(inference, options, examples.endings.lengths(stories) - 2)
 
     first, second = (
         [_seconds(functools.partial(write, step)) for step in job.stories(len(examples))] for _ in range(2)

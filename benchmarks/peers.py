@@ -15,8 +15,8 @@ from benchmarks import baselines
 from benchmarks.baseline_twins import Gpt2Twin, PaddedPairs, Seq2SeqTwin
 from benchmarks.job import MATMULS, Job, Result, peak_host_bytes, serve
 from benchmarks.workload import SIZES
-from ceg_jax.families.ceg.examples import Examples
-from ceg_jax.families.ceg.pytorch.twin import UNLABELLED, Padded, Twin, TwinBatch, mean_losses
+from ceg_jax.ceg.examples import Examples
+from ceg_jax.ceg.pytorch.twin import UNLABELLED, Padded, Twin, TwinBatch, mean_losses
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -14,9 +14,9 @@ from pathlib import Path
 from benchmarks import baselines, workload
 from benchmarks.flags import listed, positive, run_command
 from benchmarks.job import Failed, Job, Result, backend, measure
+from ceg_jax.ceg.pytorch import is_installed
 from ceg_jax.evaluation.tables import FORMATS, render_table
-from ceg_jax.families.ceg.pytorch import is_installed
-from ceg_jax.nn.compute import DTYPES
+from ceg_jax.settings import DTYPES
 
 SIDES = ("ours", "release-style", "tuned")
 TASKS = {

@@ -5,14 +5,14 @@ import dataclasses
 
 import numpy as np
 
-from ceg_jax.data.labels import PAPER_NAMES, events_for
-from ceg_jax.data.relations import PAPER_RELATIONS
+from ceg_jax.ceg.examples import Examples, Text, tokenise
+from ceg_jax.ceg.pretrained import Pretrained
+from ceg_jax.ceg.relations import PAPER_RELATIONS, events_for
+from ceg_jax.data.labels import PAPER_NAMES
 from ceg_jax.data.stories import read_stories
 from ceg_jax.errors import UserError
-from ceg_jax.experiments.workload import synthetic
-from ceg_jax.families.ceg.examples import Examples, Text, tokenise
-from ceg_jax.families.ceg.pretrained import Pretrained
-from ceg_jax.nn.bart.config import BartConfig
+from ceg_jax.hardware.workload import synthetic
+from ceg_jax.nn.bart import BartConfig
 
 SIZES = {
     "tiny": BartConfig(512, 32, 1, 1, 2, 2, 64, 64),

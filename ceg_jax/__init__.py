@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ceg_jax.baselines.simple import SimpleFamily
     from ceg_jax.data.records import Prediction, Story
     from ceg_jax.errors import UserError
     from ceg_jax.evaluation.metrics import score_endings
-    from ceg_jax.families.simple import SimpleFamily
     from ceg_jax.nn.loss import Term, token_loss
     from ceg_jax.pipeline.api import Model, load_model
-    from ceg_jax.pipeline.config import load_config
+    from ceg_jax.pipeline.config import default_config, load_config
 
 __all__ = [
     "Model",
@@ -19,6 +19,7 @@ __all__ = [
     "Story",
     "Term",
     "UserError",
+    "default_config",
     "load_config",
     "load_model",
     "score_endings",
@@ -29,10 +30,11 @@ __all__ = [
 _HOMES = {
     "Model": "pipeline.api",
     "Prediction": "data.records",
-    "SimpleFamily": "families.simple",
+    "SimpleFamily": "baselines.simple",
     "Story": "data.records",
     "Term": "nn.loss",
     "UserError": "errors",
+    "default_config": "pipeline.config",
     "load_config": "pipeline.config",
     "load_model": "pipeline.api",
     "score_endings": "evaluation.metrics",

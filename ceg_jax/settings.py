@@ -1,4 +1,4 @@
-"""A run's settings, typed and checked. Their defaults are in configs/joint.py, and in a family's Options."""
+"""A run's settings: their types, their defaults and their checks. docs/configuration.md explains each key."""
 
 import dataclasses
 import difflib
@@ -6,42 +6,111 @@ import numbers
 import re
 import typing
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal, get_args
 
 import pydantic
-from ml_collections import FieldReference
 from pydantic import Field
 
-from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.errors import UserError
-from ceg_jax.nn.compute import Compute, DType, Precision
 
+DType = Literal["float32", "bfloat16"]
+Precision = Literal["default", "high", "highest"]
+DTYPES, PRECISIONS = get_args(DType), get_args(Precision)
+GIVEN_CHOICES = ("given", "shuffled")  # under which the data's events are read
+EVENT_CHOICES = ("generated", *GIVEN_CHOICES, "none")
+_NEEDS = {"length_penalty": "beams", "top_p": "samples", "temperature": "samples"}
 Count = Annotated[int, Field(ge=0)]
 Size = Annotated[int, Field(ge=1)]
+Amount = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+LearningRate = Annotated[float, Field(ge=1e-12)]  # less moves no float32 weight, and would train nothing
+
+SEED = 44  # the release's
+STAGES = ("teacher", "endings", "joint")  # those that train, in order; each has a group of keys and a folder
+MODEL_KEYS = ("model.pretrained", "joint.init", "teacher.model")  # each names a model, perhaps on the hub
 
 
-class CegDefault(FieldReference):
-    """In a config, the default of one of CEG's own keys. Another family takes the value only once it is assigned."""
+@dataclass(frozen=True)
+class Compute:
+    """How a model's numbers are computed. These choices leave the model the same, and are not saved with it."""
 
-    def __init__(self, default: Any) -> None:
-        super().__init__(default)
-        self.is_assigned = False
+    dtype: str = "float32"
+    precision: str = "default"
+    remat: bool = False
+    fused: bool = False  # the kernels of `nn.kernels`; they have no forward-mode derivative
 
-    def set(self, value: Any, type_safe: bool = True) -> None:
-        super().set(value, type_safe)
-        self.is_assigned = True
+
+def _option(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass(frozen=True)
+class DecodeOptions:
+    """The `decode.*` keys and the commands' decoding flags. The defaults are the paper's: greedy search."""
+
+    beams: int = _option(1, "beams for the ending")
+    event_beams: int = _option(1, "beams for each event")
+    length_penalty: float = _option(1.0, "an ending's score is its log-probability over length to this power")
+    no_repeat_ngram: int = _option(0, "an ending repeats no n-gram of this size; 0 is off")
+    max_new_tokens: int = _option(50, "the most tokens in an event or an ending")
+    samples: int = _option(0, "sample this many endings and keep the one of minimum Bayes risk; 0 searches")
+    top_p: float = _option(0.9, "sample from the likeliest tokens that hold this much probability")
+    temperature: float = _option(1.0, "divides the logits when sampling")
+    seed: int = _option(0, "for sampling, and for shuffled events")
+    batch_size: int = _option(0, "stories decoded at once on each host; 0 is 64 a device, or fewer on a CPU")
+    release_positions: bool = _option(False, "reproduce the release's position fault in events")
+
+    def __post_init__(self) -> None:
+        for name, lowest, highest in (
+            ("beams", 1, 64),
+            ("event_beams", 1, 16),
+            ("length_penalty", -10, 10),
+            ("no_repeat_ngram", 0, 16),
+            ("max_new_tokens", 1, 1024),
+            ("samples", 0, 256),
+            ("top_p", 0.001, 1),
+            ("temperature", 0.001, 100),
+            ("seed", 0, 2**31 - 1),
+            ("batch_size", 0, 65536),
+        ):
+            if not lowest <= getattr(self, name) <= highest:
+                raise UserError(
+                    f"The decoding setting {name} is {getattr(self, name)}; it runs from {lowest} to {highest}."
+                )
+        if self.samples and self.beams > 1:
+            raise UserError("Endings are either sampled or searched for: set samples or beams, not both.")
+
+    def changed(self, values: Mapping[str, Any]) -> "DecodeOptions":
+        """Asking for beams ends sampling, and asking for samples ends the search."""
+        displaced: dict[str, Any] = {"samples": 0} if "beams" in values else {}
+        displaced |= {"beams": 1} if values.get("samples") else {}
+        return replace(self, **(displaced | dict(values)))
+
+    def reads(self, name: str) -> bool:
+        return name not in self.idle(self.beams, self.samples)
+
+    @staticmethod
+    def idle(beams: int, samples: int) -> list[str]:
+        """Names the settings that change nothing with so many beams and samples."""
+        return [name for name, needed in _NEEDS.items() if not (beams > 1 if needed == "beams" else samples)]
+
+    def refuse_idle_changes(self, *changed: "DecodeOptions") -> None:
+        """Refuses a change in the first that none of them reads, since equal scores would pass for a null result."""
+        for name, needed in _NEEDS.items():
+            if getattr(changed[0], name) != getattr(self, name) and not any(other.reads(name) for other in changed):
+                raise UserError(f"The decoding setting {name} would change nothing without {needed}. Set {needed} too.")
 
 
 @dataclass(frozen=True)
 class ModelSettings:
     """The `model.*` keys that all families share."""
 
-    family: str
-    dropout: Annotated[float, Field(ge=0, le=0.99)] | None
-    dtype: DType
-    precision: Precision
-    remat: bool
+    family: str = "ceg"
+    dropout: Annotated[float, Field(ge=0, le=0.99)] | None = None
+    dtype: DType = "float32"
+    precision: Precision = "default"
+    remat: bool = False
 
     @property
     def compute(self) -> Compute:
@@ -50,58 +119,70 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class DataSettings:
-    stories: str
-    knowledge: str
-    graph: str
-    max_train_stories: Count
-    max_dev_stories: Count
-    max_test_stories: Count
-    max_labelled_stories: Count
-    max_events_per_story: Count
-    exclude_eval_stories: bool
+    stories: str = "sample"
+    knowledge: str = ""
+    graph: str = ""
+    max_train_stories: Count = 0
+    max_dev_stories: Count = 0
+    max_test_stories: Count = 0
+    max_labelled_stories: Count = 0
+    max_events_per_story: Count = 0
+    exclude_eval_stories: bool = True
 
 
 @dataclass(frozen=True)
 class StageSettings:
-    epochs: Size
-    max_steps: Count
-    batch_size: Size
-    micro_batch_size: Count
-    learning_rate: Annotated[float, Field(ge=1e-12)]  # less moves no float32 weight, and would train nothing
-    schedule: Literal["linear", "cosine", "constant"]
-    warmup_ratio: Annotated[float, Field(ge=0, le=1)]
-    clip_norm: Annotated[float, Field(ge=0)]
-    weight_decay: Annotated[float, Field(ge=0)]
-    checkpoint_every: Count
+    epochs: Size = 8
+    max_steps: Count = 0
+    batch_size: Size = 4
+    micro_batch_size: Count = 0
+    learning_rate: LearningRate = 4e-5
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    warmup_ratio: Share = 0.0
+    clip_norm: Amount = 0.0
+    weight_decay: Amount = 0.0
+    checkpoint_every: Count = 5000
 
 
 @dataclass(frozen=True)
 class TeacherSettings(StageSettings):
-    model: str
-    sees_ending: bool
+    """The paper publishes no recipe for the teacher, so this one is ours."""
+
+    epochs: Size = 1
+    learning_rate: LearningRate = 1e-4
+    warmup_ratio: Share = 0.06
+    clip_norm: Amount = 1.0
+    model: str = ""
+    sees_ending: bool = True
 
 
 @dataclass(frozen=True)
 class EndingsSettings(StageSettings):
-    epochs: Count
+    """The paper has no such stage, so it is off."""
+
+    epochs: Count = 0
+    batch_size: Size = 32
+    learning_rate: LearningRate = 8e-5
+    warmup_ratio: Share = 0.06
+    clip_norm: Amount = 1.0
 
 
 @dataclass(frozen=True)
 class JointSettings(StageSettings):
-    init: str
-    evals_per_epoch: Count
-    select_by: Literal["bleu_1", "bleu_2", "bleu_3", "bleu_4", "loss"]
-    keep_checkpoint: bool
+    init: str = ""
+    evals_per_epoch: Count = 4
+    select_by: Literal["bleu_1", "bleu_2", "bleu_3", "bleu_4", "loss"] = "bleu_1"
+    keep_checkpoint: bool = True
 
 
 @dataclass(frozen=True)
 class MeshSettings:
-    fsdp: Size
+    fsdp: Size = 1
 
 
 @dataclass(frozen=True)
 class LogSettings:
-    profile_steps: str
+    profile_steps: str = ""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"([1-9]\d*(-\d+)?)?", steps := self.profile_steps):
@@ -130,7 +211,7 @@ class Settings:
 
     @classmethod
     def of(cls, values: Mapping[str, Any], options: type) -> "Settings":
-        """From a value for every key, named "group.key". A value may be text, as typed on a command line."""
+        """Checks values keyed "group.key", which may be text from a command line. Other keys take their defaults."""
         groups = _GROUPS | {"options": options}
         kinds: dict[str, Any] = {"seed": Annotated[int, Field(ge=0, lt=2**31)]}
         for group, kind in groups.items():
@@ -144,14 +225,17 @@ class Settings:
             group: kind(**{name: checked[key] for key, name in _keys(group, kind).items() if key in checked})
             for group, kind in groups.items()
         }
-        return cls(checked["seed"], **filled)
+        return cls(checked.get("seed", SEED), **filled)
 
     def changed(self, values: Mapping[str, Any]) -> "Settings":
         changed = self.of(self.flat() | dict(values), type(self.options))
         return dataclasses.replace(self, seed=changed.seed, **{g: getattr(changed, g) for g in ("options", *_GROUPS)})
 
+    def changes_from(self, usual: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in self.flat().items() if value != usual.get(key, value)}
+
     def flat(self) -> dict[str, Any]:
-        """The order is part of the names of a sweep's folders."""
+        """Returns every key's value. Their order is part of the names of a sweep's folders."""
         groups = {group: getattr(self, group) for group in ("options", *_GROUPS)}
         return {"seed": self.seed} | {
             key: getattr(values, name) for group, values in groups.items() for key, name in _keys(group, values).items()
@@ -167,8 +251,7 @@ def decode_values(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _checked(f"decode.{name}", value, kinds) for name, value in values.items()}
 
 
-def is_harmless(key: str) -> bool:
-    """Whether a run may continue with this key changed."""
+def may_change_on_resume(key: str) -> bool:
     return (
         key in ("model.remat", "decode.batch_size", "joint.keep_checkpoint")
         or key.startswith(("mesh.", "log."))

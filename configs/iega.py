@@ -2,14 +2,13 @@
 
 from ml_collections import ConfigDict
 
-from ceg_jax import load_config
+from ceg_jax import default_config
 
 VARIANTS = ["iega"]
 
 
 def get_config(variant: str = "iega") -> ConfigDict:
-    config = load_config("joint")
-    config.model.family = "iega"
+    config = default_config("iega")
     config.joint.update(epochs=30, batch_size=128, learning_rate=0.1, schedule="constant", clip_norm=5.0)
     config.joint.evals_per_epoch = 1
     config.decode.max_new_tokens = 30

@@ -2,14 +2,13 @@
 
 from ml_collections import ConfigDict
 
-from ceg_jax import load_config
+from ceg_jax import default_config
 
 VARIANTS = ["tcvae", "code"]
 
 
 def get_config(variant: str = "tcvae") -> ConfigDict:
-    config = load_config("joint")
-    config.model.family = "tcvae"
+    config = default_config("tcvae")
     # The epochs come to the release's 380,000 steps on 90,000 stories.
     config.joint.update(epochs=270, batch_size=64, learning_rate=1e-4, schedule="constant", clip_norm=5.0)
     config.joint.evals_per_epoch = 1

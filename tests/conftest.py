@@ -69,7 +69,7 @@ def warnings():
 
 @pytest.fixture(scope="session", autouse=True)
 def as_the_commands_run():
-    from ceg_jax import runtime
+    from ceg_jax.devices import runtime
 
     runtime.configure()
 

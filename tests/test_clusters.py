@@ -10,7 +10,8 @@ import jax
 import pytest
 from jax._src import distributed
 
-from ceg_jax import nvidia, runtime, sharding
+from ceg_jax.devices import nvidia, runtime
+from ceg_jax.devices.cluster import Cluster
 from tests.processes import ROOT, finish
 
 
@@ -31,8 +32,8 @@ def test_a_slurm_task_takes_every_gpu_of_a_node_that_it_has_to_itself(monkeypatc
     monkeypatch.setattr(distributed.xla_bridge, "backends_are_initialized", lambda: False)
     monkeypatch.setattr(distributed.config, "update", settings.__setitem__)
     monkeypatch.setattr(jax.config, "update", settings.__setitem__)
-    monkeypatch.setattr(sharding, "_keep_only_a_shared_cache", lambda: None)
-    sharding.Cluster(local_device_ids=flag).join()
+    monkeypatch.setattr("ceg_jax.devices.cluster._keep_only_a_shared_cache", lambda: None)
+    Cluster(local_device_ids=flag).join()
     assert settings["jax_cuda_visible_devices"] == expected
 
 
@@ -60,8 +61,8 @@ def test_each_platform_gets_only_its_own_compiler_options(monkeypatch):
 
 TWO_HOSTS = """
 import sys, jax, numpy as np
-from ceg_jax import sharding
-sharding.Cluster(sys.argv[1], 2, int(sys.argv[2])).join()
+from ceg_jax.devices.cluster import Cluster
+Cluster(sys.argv[1], 2, int(sys.argv[2])).join()
 jax.jit(lambda x: x @ x)(np.eye(3))
 """
 

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from ceg_jax.cli import COMMANDS
-from ceg_jax.families.registry import SHIPPED_FAMILIES
+from ceg_jax.family.registry import SHIPPED_FAMILIES
 from ceg_jax.pipeline.config import load_settings
 from tests import tiny
 from tests.pages import blocks

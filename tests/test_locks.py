@@ -7,8 +7,9 @@ import socket
 
 import pytest
 
-from ceg_jax import UserError, locks, storage
-from ceg_jax.run_folder import RunFolder
+from ceg_jax import UserError, storage
+from ceg_jax.storage import locks
+from ceg_jax.storage.run_folder import RunFolder
 
 
 @pytest.fixture(params=[errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP], ids=errno.errorcode.get)

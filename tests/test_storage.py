@@ -9,6 +9,7 @@ import pytest
 from ceg_jax import UserError, storage
 from ceg_jax.data.json_lines import read_records
 from ceg_jax.evaluation.curves import _read_log
+from ceg_jax.storage.mirror import Mirror
 from ceg_jax.training.history import read_up_to
 
 
@@ -108,13 +109,13 @@ def test_an_outage_is_an_error_and_not_an_absence(bucket):
 
 
 def test_a_growing_file_reaches_the_bucket_as_it_grows_and_outlasts_an_outage(bucket, monkeypatch):
-    monkeypatch.setattr(storage, "SECONDS_BETWEEN_UPLOADS", 0)
+    monkeypatch.setattr("ceg_jax.storage.mirror.SECONDS_BETWEEN_UPLOADS", 0)
     bucket.objects["b/run/log"] = b"one\n"
 
     def outage(*_):
         raise TimeoutError
 
-    with storage.Mirror(storage.locate("gs://b/run"), ["log"]) as mirror:
+    with Mirror(storage.locate("gs://b/run"), ["log"]) as mirror:
         with (mirror.local / "log").open("a") as file:
             file.write("two\n")
         for fault, stored in ((outage, b"one\n"), (None, b"one\ntwo\n")):

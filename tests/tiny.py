@@ -2,23 +2,28 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import tokenizers
 
 from ceg_jax.batching.batches import Division
+from ceg_jax.ceg.batch import EventPacker
+from ceg_jax.ceg.config import ModelConfig
+from ceg_jax.ceg.examples import BartTokenizer
+from ceg_jax.ceg.family import CegFamily
+from ceg_jax.ceg.model import CEG, param_shapes
+from ceg_jax.ceg.pytorch.convert import export_bart
 from ceg_jax.data.records import Relation, Story
-from ceg_jax.families.ceg import texts
-from ceg_jax.families.ceg.config import ModelConfig
-from ceg_jax.families.ceg.family import CegFamily
-from ceg_jax.families.ceg.model import param_shapes
-from ceg_jax.families.ceg.packer import EventPacker
-from ceg_jax.families.ceg.pytorch.bart_folder import export_bart
-from ceg_jax.families.ceg.tokens import BartTokenizer
-from ceg_jax.nn.bart.config import BartConfig
-from ceg_jax.nn.tensors import write_tensors
+from ceg_jax.devices import sharding
+from ceg_jax.family.base import Family
+from ceg_jax.nn.bart import BartConfig
+from ceg_jax.settings import StageSettings
+from ceg_jax.storage.tensors import write_tensors
+from ceg_jax.training.step import Stage
 
 RELATIONS = (
     Relation("wants", "mind", "before <sentence> they want"),
@@ -85,6 +90,34 @@ def params(config, scale=0.3):
     )
 
 
+def losses(config, params, batch, key=None):
+    rngs = None if key is None else {"dropout": key}
+    return CEG(config).apply({"params": params}, batch, train=key is not None, rngs=rngs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Toy:
+    """A model that is only a loss."""
+
+    GATHERS_WEIGHTS = True
+
+    loss: Callable
+    like: dict  # its weights, or their shapes
+    weights: Callable = lambda step: {}
+
+    optimiser, logged_rate = Family.optimiser, Family.logged_rate
+
+    def param_shapes(self):
+        return jax.eval_shape(lambda params: params, self.like)
+
+
+def stage(model, learning_rate, steps, mesh=None, micro_batches=1, **settings):
+    """A stage whose caller brings the batches."""
+    packer = SimpleNamespace(division=Division(1, micro_batches, 1, 1))
+    batches = SimpleNamespace(seed=0, steps=steps, steps_per_epoch=steps, packer=packer)
+    return Stage(model, StageSettings(learning_rate=learning_rate, **settings), batches, mesh or sharding.make_mesh())
+
+
 def write_bart(folder, **sizes):
     teacher = spec(teacher=True, **sizes)
     export_bart(teacher, params(teacher.config, scale=0.05), folder)
@@ -121,7 +154,7 @@ def write_gpt2(folder, scale=0.05, layers=1, width=32):
 
 
 def batch(model, stories=STORIES, division=None, shapes=()):
-    examples = texts.examples_of(texts.for_training(stories, model), model)
+    examples = model.examples(stories)
     packer = EventPacker(examples, division or Division.of(len(stories)), with_text=model.config.reads_text)
     return packer.batch(np.arange(len(stories)), shapes)
 

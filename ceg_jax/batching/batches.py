@@ -58,18 +58,8 @@ class Shape(Protocol):
         """Roughly in proportion to a step's time."""
 
 
-class Part(Protocol):
-    """Some of a step's packs, or all."""
-
-    def shape_among(self, shapes: tuple[Any, ...]) -> Shape:
-        """The first that holds these packs, or else a shape of their own."""
-
-    def fill(self, shape: Any) -> Any:
-        """The batch: a pytree whose arrays all start with the packs' axis."""
-
-
 class Packer(ABC):
-    """Turns chosen examples into a family's batch."""
+    """Turns chosen examples into a family's batch. A *table* is their indices, as [packs, stories a pack]."""
 
     def __init__(self, examples: Any, division: Division, sizes: np.ndarray) -> None:
         self.examples, self.division = examples, division
@@ -80,7 +70,12 @@ class Packer(ABC):
         """The few that a run of these dealt steps compiles for, smallest first."""
 
     @abstractmethod
-    def part(self, stories: np.ndarray, packs: slice = slice(None)) -> Part: ...
+    def shape_for(self, table: np.ndarray, shapes: Sequence[Any], packs: slice = slice(None)) -> Shape:
+        """Returns the first of `shapes` that holds these packs of a step's table, or else a shape of their own."""
+
+    @abstractmethod
+    def fill(self, table: np.ndarray, shape: Any) -> Any:
+        """Returns the batch of some packs: a pytree whose arrays all start with the packs' axis."""
 
     def at_step(self, seed: int, step: int) -> Self:
         """For a family that draws something afresh at each step of training, alike on any devices."""
@@ -88,8 +83,8 @@ class Packer(ABC):
 
     def batch(self, stories: np.ndarray, shapes: tuple[Shape, ...] = ()) -> Any:
         """Packs `stories` into the first of `shapes` that holds them, or else into a shape of their own."""
-        part = self.part(stories)
-        return part.fill(part.shape_among(shapes))
+        table = self.deal(stories[None])[0]
+        return self.fill(table, self.shape_for(table, shapes))
 
     def deal(self, stories: np.ndarray) -> np.ndarray:
         """[steps, stories] to [steps, packs, stories a pack]: by size, back and forth, so that packs come out even."""
@@ -111,7 +106,7 @@ class Batches:
     """Every step of a run. Steps count from 1; an epoch is a plain shuffle, and its last step may be short."""
 
     def __init__(self, packer: Packer, *, batch_size: int, epochs: int, seed: int, max_steps: int = 0) -> None:
-        self.packer, self._batch_size, self._seed = packer, batch_size, seed
+        self.packer, self._batch_size, self.seed = packer, batch_size, seed
         self.steps_per_epoch = math.ceil(len(packer.examples) / batch_size)
         self.steps = total_steps(len(packer.examples), batch_size, epochs, max_steps)
         self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)
@@ -125,19 +120,22 @@ class Batches:
         return stories[stories != NOTHING]
 
     def __getitem__(self, step: int) -> Any:
-        return self.packer.at_step(self._seed, step).batch(self.stories(step), self.shapes)
+        return self.packer.at_step(self.seed, step).batch(self.stories(step), self.shapes)
 
-    def part(self, step: int, packs: slice = slice(None)) -> Part:
-        return self.packer.at_step(self._seed, step).part(self.stories(step), packs)
+    def table(self, step: int) -> np.ndarray:
+        return self.packer.deal(self.stories(step)[None])[0]
+
+    def fill(self, step: int, table: np.ndarray, shape: Shape) -> Any:
+        return self.packer.at_step(self.seed, step).fill(table, shape)
 
     def common_shape(self, step: int, chosen: Sequence[Shape]) -> Shape:
         """One shape for all of a step's parts, given the one that each chose."""
         for shape in self.shapes:
             if all(shape.holds(theirs) for theirs in chosen):
                 return shape
-        return self.part(step).shape_among(self.shapes)  # an outlier: only packing it whole tells
+        return self.packer.shape_for(self.table(step), self.shapes)  # an outlier: only packing it whole tells
 
     def _shuffle(self, epoch: int) -> np.ndarray:
         """[steps, batch size]"""
-        order = np.random.default_rng([self._seed, epoch]).permutation(len(self.packer.examples))
+        order = np.random.default_rng([self.seed, epoch]).permutation(len(self.packer.examples))
         return np.pad(order, (0, -len(order) % self._batch_size), constant_values=NOTHING).reshape(-1, self._batch_size)

@@ -23,7 +23,7 @@ class Layout:
     """Whose each slot is. All are [packs, rows, length]."""
 
     positions: Array  # restart at 0 with each sequence
-    sequences: Array  # the sequence's number in its pack
+    segment_ids: Array  # the sequence's number in its pack
     stories: Array  # the story's number in its pack
     bias: Array = None  # added to the logits of whatever attends to the slot as memory
 
@@ -43,23 +43,23 @@ class Labels:
 
 
 @dataclass(frozen=True)
-class Members:
-    """The sequences to be packed, in order of pack. All are [sequences]."""
+class Segments:
+    """The sequences to be packed (a *segment* each), in order of pack. All are [sequences]."""
 
     indices: np.ndarray  # into a Ragged
     packs: np.ndarray
     stories: np.ndarray
 
     @classmethod
-    def of_stories(cls, table: np.ndarray) -> "Members":
+    def of_stories(cls, table: np.ndarray) -> "Segments":
         """One sequence for each story in `table`: [packs, stories a pack], with NOTHING in the gaps."""
         packs, stories = np.nonzero(table != NOTHING)
         return cls(table[packs, stories], packs, stories)
 
-    def expand(self, firsts: np.ndarray, counts: np.ndarray) -> "Members":
+    def expand(self, firsts: np.ndarray, counts: np.ndarray) -> "Segments":
         """From stories to their events, given each story's first event and their number."""
         counts = counts[self.indices]
-        return Members(spans(firsts[self.indices], counts), self.packs.repeat(counts), self.stories.repeat(counts))
+        return Segments(spans(firsts[self.indices], counts), self.packs.repeat(counts), self.stories.repeat(counts))
 
     @property
     def numbers(self) -> np.ndarray:
@@ -69,23 +69,23 @@ class Members:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where each member starts in its pack's rows, flattened."""
+    """Where each segment starts in its pack's rows, flattened."""
 
-    members: Members
+    segments: Segments
     lengths: np.ndarray
     starts: np.ndarray
     row_length: int
 
     @classmethod
-    def in_rows(cls, members: Members, lengths: np.ndarray, row_length: int) -> "Placement":
+    def in_rows(cls, segments: Segments, lengths: np.ndarray, row_length: int) -> "Placement":
         sizes, starts = lengths.tolist(), list[int]()
-        for count in np.bincount(members.packs).tolist():
+        for count in np.bincount(segments.packs).tolist():
             starts += fill_rows(sizes[len(starts) : len(starts) + count], row_length)
-        return cls(members, lengths, np.array(starts, np.int64), row_length)
+        return cls(segments, lengths, np.array(starts, np.int64), row_length)
 
     @classmethod
-    def in_one_row(cls, members: Members, lengths: np.ndarray, row_length: int) -> "Placement":
-        return cls(members, lengths, _running_total_in_pack(members, lengths), row_length)
+    def in_one_row(cls, segments: Segments, lengths: np.ndarray, row_length: int) -> "Placement":
+        return cls(segments, lengths, _running_total_in_pack(segments, lengths), row_length)
 
     @property
     def rows(self) -> int:
@@ -93,16 +93,16 @@ class Placement:
         return -(-int((self.starts + self.lengths).max(initial=0)) // self.row_length)
 
     def fill(self, values: np.ndarray, packs: int, rows: int) -> Tokens:
-        """Lays out `values`: the members' tokens, end to end."""
+        """Lays out `values`: the segments' tokens, end to end."""
         shape = (packs, rows, self.row_length)
         positions = spans(0, self.lengths)
-        slots = (self.members.packs * (rows * self.row_length) + self.starts).repeat(self.lengths) + positions
+        slots = (self.segments.packs * (rows * self.row_length) + self.starts).repeat(self.lengths) + positions
         return Tokens(
             ids=_scatter(shape, slots, values, 0),
             layout=Layout(
                 positions=_scatter(shape, slots, positions, 0),
-                sequences=_scatter(shape, slots, self.members.numbers.repeat(self.lengths), NOTHING),
-                stories=_scatter(shape, slots, self.members.stories.repeat(self.lengths), NOTHING),
+                segment_ids=_scatter(shape, slots, self.segments.numbers.repeat(self.lengths), NOTHING),
+                stories=_scatter(shape, slots, self.segments.stories.repeat(self.lengths), NOTHING),
             ),
         )
 
@@ -113,7 +113,7 @@ class Placement:
         next_tokens[sequences.offsets[1:] - 1] = end
         counts = self.lengths - first_labelled
         numbers = spans(0, counts)
-        places = (self.members.packs * size + _running_total_in_pack(self.members, counts)).repeat(counts) + numbers
+        places = (self.segments.packs * size + _running_total_in_pack(self.segments, counts)).repeat(counts) + numbers
         targets = next_tokens[(sequences.offsets[:-1] + first_labelled).repeat(counts) + numbers]
         return Labels(
             slots=_scatter((packs, size), places, (self.starts + first_labelled).repeat(counts) + numbers, 0),
@@ -158,9 +158,9 @@ def round_up(value: Any, multiple: int) -> Any:
     return -(-value // multiple) * multiple
 
 
-def _running_total_in_pack(members: Members, lengths: np.ndarray) -> np.ndarray:
+def _running_total_in_pack(segments: Segments, lengths: np.ndarray) -> np.ndarray:
     before = lengths.cumsum() - lengths
-    return before - before[members.packs.searchsorted(members.packs)]
+    return before - before[segments.packs.searchsorted(segments.packs)]
 
 
 def _scatter(shape: tuple[int, ...], slots: np.ndarray, values: np.ndarray, padding: int) -> np.ndarray:

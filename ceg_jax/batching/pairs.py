@@ -1,8 +1,6 @@
 """Examples that are a context and an ending, and their batches."""
 
-import functools
-from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -72,19 +70,19 @@ def pooled_labels(targets: np.ndarray, packs: int, size: int) -> Labels:
     return Labels(*(array.reshape(len(targets), -1) for array in (slots, np.take_along_axis(pooled, slots, 1))))
 
 
-def pooled_room(labels: np.ndarray, packs: int) -> np.ndarray:
+def pooled_capacity(labels: np.ndarray, packs: int) -> np.ndarray:
     """The `size` that each step needs, from counts of [steps, all packs, stories a pack]."""
     return -(-labels.sum(axis=2).reshape(len(labels), -1, packs).sum(axis=2).max(axis=1) // packs)
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     """A pack's slots. A layout that lacks one of these kinds leaves it at 0."""
 
     context: int
     ending: int
     labels: int
 
-    def holds(self, other: "Room") -> bool:
+    def holds(self, other: "Capacity") -> bool:
         return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
 
     @property
@@ -92,10 +90,18 @@ class Room(NamedTuple):
         return sum(self)
 
 
-class PairPacker(Packer):
-    """A subclass lays pairs out. Every host works out the whole step's needs, which is quick."""
+class PaddedBatch(struct.PyTreeNode):
+    """All are [stories, length], padded with -1. A short batch has rows of padding alone."""
 
-    STORIES_PER_PACK: ClassVar[int]  # at most
+    contexts: np.ndarray
+    endings: np.ndarray  # from the start token on
+    targets: np.ndarray  # the token after each of `endings`
+
+
+class PairPacker(Packer):
+    """Pads each story to a row of its own. A subclass lays them out another way, with `needs` and `fill`."""
+
+    STORIES_PER_PACK: ClassVar[int] = 1  # at most
 
     def __init__(self, examples: Pairs, division: Division, sizes: np.ndarray | None = None) -> None:
         """Packs are evened out by `sizes`: all of a story's tokens, unless given."""
@@ -107,54 +113,24 @@ class PairPacker(Packer):
         """The lengths that `needs` takes, for each example."""
         return self.examples.contexts.lengths(), self.examples.endings.lengths()
 
-    @abstractmethod
     def needs(self, *lengths: Any, **_: Any) -> tuple[Any, Any, Any]:
-        """Each step's Room, axis by axis, from lengths of [steps, packs, stories a pack]."""
-
-    @abstractmethod
-    def fill(self, table: np.ndarray, room: Room) -> Any:
-        """`table` is [packs, stories a pack]."""
-
-    def shapes(self, tables: np.ndarray) -> list[Room]:
-        quantiles = sorted([1, *USUAL_QUANTILES[: len(tables) // STEPS_PER_SHAPE]])
-        sizes = np.quantile(self._rooms(tables), quantiles, axis=0, method="higher")
-        return list(dict.fromkeys(Room(*size) for size in sizes.tolist()))
-
-    def part(self, stories: np.ndarray, packs: slice = slice(None)) -> "_Part":
-        tables = self.deal(stories[None])
-        return _Part(Room(*self._rooms(tables)[0].tolist()), functools.partial(self.fill, tables[0, packs]))
-
-    def _rooms(self, tables: np.ndarray) -> np.ndarray:
-        return np.stack(np.broadcast_arrays(*self.needs(*(lengths[tables] for lengths in self._lengths))), axis=1)
-
-
-@dataclass(frozen=True)
-class _Part:
-    needs: Room
-    filler: Callable[[Room], Any]
-
-    def shape_among(self, shapes: tuple[Room, ...]) -> Room:
-        return next((shape for shape in shapes if shape.holds(self.needs)), self.needs)
-
-    def fill(self, shape: Room) -> Any:
-        return self.filler(shape)
-
-
-class PaddedBatch(struct.PyTreeNode):
-    """All are [stories, length], padded with -1. A short batch has rows of padding alone."""
-
-    contexts: np.ndarray
-    endings: np.ndarray  # from the start token on
-    targets: np.ndarray  # the token after each of `endings`
-
-
-class PaddedPacker(PairPacker):
-    STORIES_PER_PACK = 1
-
-    def needs(self, contexts: np.ndarray, endings: np.ndarray) -> tuple[Any, Any, Any]:
+        """Returns each step's Capacity, axis by axis, from `measures` as [steps, packs, stories a pack]."""
+        contexts, endings = lengths
         return round_up(contexts.max(axis=(1, 2), initial=1), 8), round_up(endings.max(axis=(1, 2)), 4), 0
 
-    def fill(self, table: np.ndarray, room: Room) -> PaddedBatch:
-        endings = padded(self.examples.endings, table[:, 0], room.ending)
-        contexts = padded(self.examples.contexts, table[:, 0], room.context)
+    def fill(self, table: np.ndarray, capacity: Capacity) -> Any:
+        endings = padded(self.examples.endings, table[:, 0], capacity.ending)
+        contexts = padded(self.examples.contexts, table[:, 0], capacity.context)
         return PaddedBatch(contexts, endings, targets_of(endings, self.examples.end))
+
+    def shapes(self, tables: np.ndarray) -> list[Capacity]:
+        quantiles = sorted([1, *USUAL_QUANTILES[: len(tables) // STEPS_PER_SHAPE]])
+        sizes = np.quantile(self._capacities(tables), quantiles, axis=0, method="higher")
+        return list(dict.fromkeys(Capacity(*size) for size in sizes.tolist()))
+
+    def shape_for(self, table: np.ndarray, shapes: Sequence[Capacity], packs: slice = slice(None)) -> Capacity:
+        needed = Capacity(*self._capacities(table[None])[0].tolist())  # by the whole step, since that is quick
+        return next((shape for shape in shapes if shape.holds(needed)), needed)
+
+    def _capacities(self, tables: np.ndarray) -> np.ndarray:
+        return np.stack(np.broadcast_arrays(*self.needs(*(lengths[tables] for lengths in self._lengths))), axis=1)

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from ceg_jax import storage
 from ceg_jax.errors import UserError
+from ceg_jax.storage.buckets import reaching
 
 COMMANDS = {
     "train": "train and test CEG, with its teacher and labels, or a baseline",
@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale cannot print ± or a story's curly quote
     try:
-        with storage.reaching("a bucket"):
+        with reaching("a bucket"):
             return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -5,6 +5,7 @@ import logging
 import os
 
 from ceg_jax.cli.model_flags import start_jax
+from ceg_jax.devices.cluster import log_devices
 from ceg_jax.errors import UserError
 from ceg_jax.storage import locate, replacing_file
 
@@ -23,14 +24,14 @@ def run(args: argparse.Namespace) -> int:
         os.environ["JAX_PLATFORMS"] = f"{platforms},cpu"  # the first stays the default
     start_jax(args)
 
-    from ceg_jax import sharding
-    from ceg_jax.experiments.checking import Report, check_machine
+    from ceg_jax.devices import sharding
+    from ceg_jax.hardware.checking import Report, check_machine
 
     def save(report: Report) -> None:
         with replacing_file(args.output) as file:
             print(report, file=file)
 
-    sharding.log_devices(sharding.make_mesh())
+    log_devices(sharding.make_mesh())
     report = check_machine(save)
     print(report)
     log.info("This is also in %s, to paste into a bug report.", args.output)

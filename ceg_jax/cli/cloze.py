@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ceg_jax.data.cloze import read_cloze
-    from ceg_jax.families.saved import load_params
+    from ceg_jax.family.saved import load_params
     from ceg_jax.pipeline.cloze import check_cloze, cloze_accuracy
 
     items = read_cloze(args.data)[: args.limit or None]

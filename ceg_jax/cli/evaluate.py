@@ -14,14 +14,15 @@ from ceg_jax.cli.model_flags import (
     add_decoding_flags,
     add_events_flag,
     open_model,
-    other_way,
+    other_decoding,
 )
 from ceg_jax.cli.scoring_flags import add_as_written_flag, add_scoring_flags, scoring_of
 from ceg_jax.data.records import Prediction
-from ceg_jax.decoding.options import GIVEN_CHOICES
+from ceg_jax.devices import hosts
 from ceg_jax.errors import UserError
-from ceg_jax.run_folder import require_outside_runs
+from ceg_jax.settings import GIVEN_CHOICES
 from ceg_jax.storage import Place
+from ceg_jax.storage.run_folder import require_outside_runs
 
 log = logging.getLogger(__name__)
 
@@ -95,14 +96,14 @@ def _score_predictions(args: argparse.Namespace, output: Place | None) -> dict[P
 
 def _score_model(args: argparse.Namespace, given: Place | None) -> dict[Place, dict[str, Any]]:
     spec, options = open_model(args)
-    ways = {"": options} | dict(other_way(options, text) for text in args.also)
+    decodings = {"": options} | dict(other_decoding(options, text) for text in args.also)
 
-    from ceg_jax import sharding
+    from ceg_jax.ceg.family import with_events
     from ceg_jax.data.fingerprints import story_fingerprint
-    from ceg_jax.families.saved import load_params, load_seen
+    from ceg_jax.family.saved import load_params, load_seen
     from ceg_jax.interrupts import Stopped, deferring_interrupts
     from ceg_jax.pipeline import outputs
-    from ceg_jax.pipeline.testing import check_testable, score_model
+    from ceg_jax.pipeline.scoring import check_testable, score_model
 
     selection, model = select_stories(args, predicted=args.events in GIVEN_CHOICES), storage.locate(args.model)
     # A model of format version 1 or 2 records only its first story, so its stories cannot be counted.
@@ -111,19 +112,19 @@ def _score_model(args: argparse.Namespace, given: Place | None) -> dict[Place, d
             "The model was trained on these stories of %s, so these scores flatter it. Try --split=test.", args.data
         )
     check_testable(spec, selection.stories)
-    stories = spec.with_events(selection.stories, args.events, options, from_file=True)
+    stories = with_events(spec, selection.stories, args.events, options, from_file=True)
     scoring = dataclasses.replace(scoring_of(args, selection.available, beside_jax=True), seen=load_seen(model))
     scoring.targets([Prediction(story.context, story.ending, "") for story in stories])  # a wrong file shows now
     params = load_params(model, spec)
     settings = {"model": args.model} | _data_settings(args, selection)
     settings |= {"dtype": spec.compute.dtype, "precision": spec.compute.precision, "events": args.events}
 
-    draft = outputs.draft_name(model, spec, stories, ways, args.events)
-    output = given or Path(sharding.on_lead(lambda: str(outputs.default_folder(draft))))
+    draft = outputs.draft_name(model, spec, stories, decodings, args.events)
+    output = given or Path(hosts.on_lead(lambda: str(outputs.default_folder(draft))))
     with ExitStack() as stack:
-        sharding.on_lead(lambda: stack.enter_context(outputs.lock(output)))
+        hosts.on_lead(lambda: stack.enter_context(outputs.lock(output)))
         stack.enter_context(deferring_interrupts())
-        drafts = {outputs.subfolder(output / draft, way): ways[way] for way in ways}
+        drafts = {outputs.subfolder(output / draft, name): decodings[name] for name in decodings}
         try:
             found = score_model(spec, params, stories, drafts, settings, scoring)
         except Stopped:
@@ -133,8 +134,8 @@ def _score_model(args: argparse.Namespace, given: Place | None) -> dict[Place, d
                 output,
             )
             return {}
-        sharding.on_lead(lambda: outputs.finish(output / draft, ways))
-    return {outputs.subfolder(output, way): metrics for way, metrics in zip(ways, found, strict=True)}
+        hosts.on_lead(lambda: outputs.finish(output / draft, decodings))
+    return {outputs.subfolder(output, name): metrics for name, metrics in zip(decodings, found, strict=True)}
 
 
 def _data_settings(args: argparse.Namespace, selection: Selection) -> dict[str, Any]:

@@ -4,8 +4,8 @@ import argparse
 import logging
 
 from ceg_jax.errors import UserError
-from ceg_jax.hub import locate_model
 from ceg_jax.storage import locate, require_vacant
+from ceg_jax.storage.hub import locate_model
 
 log = logging.getLogger(__name__)
 
@@ -22,11 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ceg_jax.families.ceg.family import load_ceg
-    from ceg_jax.families.ceg.pytorch.bart_folder import export_bart
-    from ceg_jax.families.ceg.pytorch.checkpoint_file import require_torch
-    from ceg_jax.families.ceg.pytorch.release import export_checkpoint
-    from ceg_jax.families.saved import load_params
+    from ceg_jax.ceg.family import load_ceg
+    from ceg_jax.ceg.pytorch.checkpoint_file import require_torch
+    from ceg_jax.ceg.pytorch.convert import export_bart, export_checkpoint
+    from ceg_jax.family.saved import load_params
 
     spec = load_ceg(args.model)
     require_vacant(args.output)

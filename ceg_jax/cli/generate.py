@@ -13,12 +13,12 @@ from ceg_jax.cli.model_flags import add_decoding_flags, add_events_flag, open_mo
 from ceg_jax.data.fingerprints import count_seen
 from ceg_jax.data.preview import announce, printable
 from ceg_jax.data.records import Prediction, Story
-from ceg_jax.decoding.options import GIVEN_CHOICES, DecodeOptions
 from ceg_jax.errors import UserError
+from ceg_jax.settings import GIVEN_CHOICES, DecodeOptions
 from ceg_jax.storage import Place
 
 if TYPE_CHECKING:
-    from ceg_jax.families.base import Family
+    from ceg_jax.family.base import Family
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
     from ceg_jax.data.endings import has_predicted_events, prediction_line
     from ceg_jax.data.stories import story_from_text
     from ceg_jax.evaluation.results import METRICS, SEEN, describe_story
-    from ceg_jax.run_folder import require_outside_runs
+    from ceg_jax.storage.run_folder import require_outside_runs
 
     if (args.story is None) == (args.data is None):
         raise UserError("Give either --story or --data.")
@@ -57,9 +57,10 @@ def run(args: argparse.Namespace) -> None:
         announce("1 story from --story", all_stories[0])
     spec, options = open_model(args)
 
-    from ceg_jax.families.ceg.decoding.stories import EventGenerator
-    from ceg_jax.families.generation import Generator
-    from ceg_jax.families.saved import load_params, load_seen
+    from ceg_jax.ceg.family import with_events
+    from ceg_jax.ceg.writer import explained
+    from ceg_jax.family.generation import Generator
+    from ceg_jax.family.saved import load_params, load_seen
     from ceg_jax.pipeline.outputs import draft_name
 
     events = args.events or ("given" if predicted and spec.relations else "generated")
@@ -69,11 +70,11 @@ def run(args: argparse.Namespace) -> None:
         )
     skipped = _skipped(args, spec, all_stories, events)
     kept = [story for place, story in enumerate(all_stories) if place not in skipped]
-    stories = spec.with_events(kept, events, options, from_file=True)
+    stories = with_events(spec, kept, events, options, from_file=True)
     if args.explain and (events == "none" or not spec.relations):
         raise UserError(f"{args.model} reads no events, so there is nothing to explain.")
     model = storage.locate(args.model)
-    generator = (EventGenerator if args.explain else Generator)(spec, load_params(model, spec), options, len(stories))
+    generator = Generator(spec, load_params(model, spec), options, len(stories))
 
     def lines(rest: Sequence[Story]) -> Iterator[list[str]]:
         """Prints each story as it is written."""
@@ -81,11 +82,7 @@ def run(args: argparse.Namespace) -> None:
         # It starts with a whole batch, so that every story has the same neighbours as in an unbroken run.
         done = first - sum(place < first for place in skipped)
         asked = stories[done - done % generator.batch_size :]
-        found = (
-            generator.explained(asked)
-            if isinstance(generator, EventGenerator)
-            else ((prediction, None) for prediction in generator.predictions(asked))
-        )
+        found = explained(generator, asked) if args.explain else ((one, None) for one in generator.predictions(asked))
         results = itertools.islice(found, done % generator.batch_size, None)
         for place, story in enumerate(rest, first):
             if place in skipped:
@@ -134,12 +131,13 @@ def _save(
 
 def _skipped(args: argparse.Namespace, spec: "Family", stories: Sequence[Story], events: str) -> dict[int, str]:
     """Why each is too long, by its place."""
-    from ceg_jax.families.generation import check_contexts, overlong_stories
+    from ceg_jax.ceg.family import with_events
+    from ceg_jax.family.generation import check_contexts, overlong_stories
 
     def check(part: Sequence[Story]) -> None:
         check_contexts(spec, part)
         if events in GIVEN_CHOICES and spec.relations and (own := [story for story in part if story.events]):
-            spec.with_events(own, "given", DecodeOptions(), from_file=True)
+            with_events(spec, own, "given", DecodeOptions(), from_file=True)
 
     causes = overlong_stories(stories, check)
     if causes and (not args.skip_overlong or len(causes) == len(stories)):

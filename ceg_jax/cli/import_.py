@@ -3,7 +3,7 @@
 import argparse
 import shlex
 
-from ceg_jax.families.ceg.config import MEMORIES
+from ceg_jax.ceg.config import MEMORIES
 from ceg_jax.storage import locate, require_vacant
 
 
@@ -17,10 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ceg_jax.families.ceg.pretrained import Pretrained
-    from ceg_jax.families.ceg.pytorch.checkpoint_file import require_torch
-    from ceg_jax.families.ceg.pytorch.release import import_checkpoint
-    from ceg_jax.families.saved import save_model
+    from ceg_jax.ceg.pretrained import Pretrained
+    from ceg_jax.ceg.pytorch.checkpoint_file import require_torch
+    from ceg_jax.ceg.pytorch.convert import import_checkpoint
+    from ceg_jax.family.saved import save_model
 
     require_torch()
     require_vacant(args.output)

@@ -5,13 +5,14 @@ import dataclasses
 import logging
 from typing import TYPE_CHECKING, Any
 
-from ceg_jax import hub
-from ceg_jax.decoding.options import EVENT_CHOICES, DecodeOptions
+from ceg_jax.devices import hosts
+from ceg_jax.devices.cluster import Cluster, log_devices
 from ceg_jax.errors import UserError
-from ceg_jax.nn.compute import DTYPES, PRECISIONS
+from ceg_jax.settings import DTYPES, EVENT_CHOICES, PRECISIONS, DecodeOptions
+from ceg_jax.storage import hub
 
 if TYPE_CHECKING:
-    from ceg_jax.families.base import Family
+    from ceg_jax.family.base import Family
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ def add_events_flag(parser: argparse.ArgumentParser, default: str | None) -> Non
     )
 
 
-def other_way(options: DecodeOptions, changes: str) -> tuple[str, DecodeOptions]:
+def other_decoding(options: DecodeOptions, changes: str) -> tuple[str, DecodeOptions]:
     """Applies "beams=4,length_penalty=2" to the settings. Also returns a folder's name for the result."""
     kinds: dict[str, Any] = {o.name: o.type for o in dataclasses.fields(options) if o.name not in EVENT_OPTIONS}
     try:
@@ -59,15 +60,15 @@ def other_way(options: DecodeOptions, changes: str) -> tuple[str, DecodeOptions]
 
 def open_model(args: argparse.Namespace) -> "tuple[Family, DecodeOptions]":
     """Starts JAX and reads all of --model but its weights. The flags change the model's own decoding settings."""
-    from ceg_jax import sharding
-    from ceg_jax.families.own_decoding import load_for_decoding
+    from ceg_jax.devices import sharding
+    from ceg_jax.family.saved import load_for_decoding
 
     spec, own = load_for_decoding(hub.locate_model(args.model), args.dtype, args.precision)
     usual = dataclasses.asdict(DecodeOptions())
     options = own.changed({name: value for name in usual if (value := getattr(args, name, None)) is not None})
-    own.refuse_idle_changes(options, *(other_way(options, text)[1] for text in getattr(args, "also", ())))
+    own.refuse_idle_changes(options, *(other_decoding(options, text)[1] for text in getattr(args, "also", ())))
     start_jax(args)
-    sharding.log_devices(sharding.make_mesh())
+    log_devices(sharding.make_mesh())
     in_use = {name: value for name, value in vars(options).items() if name in args and options.reads(name)}
     unusual = [f"{name}={value}" for name, value in in_use.items() if value != usual[name]]
     log.info("Decoding in %s with %s.", spec.compute.dtype, ", ".join(unusual) or "the paper's settings")
@@ -88,13 +89,13 @@ def device_ids(text: str) -> list[int]:
 
 
 def start_jax(args: argparse.Namespace) -> None:
-    from ceg_jax import runtime, sharding
+    from ceg_jax.devices import runtime
 
     runtime.configure()
-    cluster = sharding.Cluster(*(getattr(args, field.name, None) for field in dataclasses.fields(sharding.Cluster)))
+    cluster = Cluster(*(getattr(args, field.name, None) for field in dataclasses.fields(Cluster)))
     if getattr(args, "distributed", False):
         cluster.join()
-    elif cluster != sharding.Cluster():
+    elif cluster != Cluster():
         raise UserError("--coordinator, --num_processes, --process_id and --local_device_ids need --distributed.")
-    if not sharding.is_lead():
+    if not hosts.is_lead():
         logging.getLogger("ceg_jax").setLevel(logging.ERROR)

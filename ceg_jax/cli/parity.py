@@ -5,16 +5,18 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from ceg_jax import hub, storage
+from ceg_jax import storage
+from ceg_jax.ceg.config import MEMORIES
+from ceg_jax.ceg.pytorch import HOW_TO_INSTALL, is_installed
 from ceg_jax.cli.data_flags import whole_number
 from ceg_jax.cli.model_flags import start_jax
+from ceg_jax.devices.cluster import log_devices
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.tables import FORMATS, render_table
-from ceg_jax.families.ceg.config import MEMORIES
-from ceg_jax.families.ceg.pytorch import HOW_TO_INSTALL, is_installed
+from ceg_jax.storage import hub
 
 if TYPE_CHECKING:
-    from ceg_jax.experiments.parity import Check
+    from ceg_jax.ceg.pytorch.parity import Check
 
 log = logging.getLogger(__name__)
 
@@ -34,14 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ceg_jax import sharding
-    from ceg_jax.experiments import parity
-    from ceg_jax.families.ceg.family import CegFamily, load_ceg
-    from ceg_jax.families.ceg.new_weights import completed_params
-    from ceg_jax.families.ceg.pretrained import Pretrained
-    from ceg_jax.families.ceg.pytorch.twin_client import ask_twin
-    from ceg_jax.families.saved import load_params
-    from ceg_jax.nn.tensors import Params
+    from ceg_jax.ceg.family import CegFamily, load_ceg
+    from ceg_jax.ceg.pretrained import Pretrained, completed_params
+    from ceg_jax.ceg.pytorch import parity
+    from ceg_jax.ceg.pytorch.parity import ask_twin
+    from ceg_jax.devices import sharding
+    from ceg_jax.family.saved import load_params
+    from ceg_jax.storage.tensors import Params
 
     has_twin = is_installed("torch", "transformers")
     if args.only == "twin" and not has_twin:
@@ -50,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     if saved and (keys := saved.config.method.departures):
         raise UserError(f"{args.model} sets {keys}, which the twin does not have.")
     start_jax(args)
-    sharding.log_devices(sharding.make_mesh())
+    log_devices(sharding.make_mesh())
 
     def untrained(memory: str, *, release_tokens: bool = False) -> tuple[CegFamily, Params]:
         pretrained = Pretrained.open(args.pretrained, release_tokens=release_tokens)

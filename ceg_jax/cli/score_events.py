@@ -1,6 +1,7 @@
 """`ceg score-events`: sacreBLEU of events against GLUCOSE's test key, for each dimension."""
 
 import argparse
+import itertools
 import json
 import logging
 
@@ -11,6 +12,7 @@ from ceg_jax.data.preview import announce, counted
 from ceg_jax.data.records import Story
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.tables import FORMATS, render_note, render_table
+from ceg_jax.storage.hub import locate_model
 
 log = logging.getLogger(__name__)
 
@@ -29,28 +31,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ceg_jax.data.answer_key import read_answer_key
-    from ceg_jax.evaluation.event_scores import NOT_COMPARABLE, event_bleu
-    from ceg_jax.families.ceg import texts
-    from ceg_jax.families.ceg.family import require_ceg
-    from ceg_jax.families.ceg.key import answer_key, answerable, key_texts
-    from ceg_jax.families.saved import load_params
+    from ceg_jax.ceg.answer_key import NOT_COMPARABLE, answerable, event_bleu, key_texts, read_answer_key
+    from ceg_jax.ceg.family import load_ceg, require_ceg
+    from ceg_jax.ceg.writer import answers
+    from ceg_jax.family.generation import Generator
+    from ceg_jax.family.saved import load_params
 
     key = read_answer_key(args.key)[: args.limit or None]
     what = f"{counted(len(key), 'item', 'items')} about {counted(len({item.story for item in key}))} from {args.key}"
     announce(what, Story(key[0].story, origin=key[0].origin))
     if args.output:
         storage.require_vacant(args.output)
+    if load_ceg(locate_model(args.model)).config.teacher:  # it labels greedily, whatever its run's test does
+        args.event_beams = 1 if args.event_beams is None else args.event_beams
+        args.release_positions = bool(args.release_positions)
     opened, options = open_model(args)
     spec = require_ceg(opened, args.model)
-    items = answerable(key, spec)
+    items = answerable(key, spec.preprocessor)
     if not items:
         raise UserError(f"{args.model} can answer none of the key's items: it needs some of the paper's relations.")
     if len(items) < len(key):
         log.info("Items left out, about an ending or a relation that the model lacks: %d.", len(key) - len(items))
-    asked = key_texts(items, spec)
-    texts.check_fit(asked, spec)
-    events = answer_key(asked, spec, load_params(storage.locate(args.model), spec), options)
+    asked = key_texts(items, spec.preprocessor)
+    spec.preprocessor.check_fit(asked)
+    generator = Generator(spec, load_params(storage.locate(args.model), spec), options, len(asked))
+    events = itertools.chain(*answers(generator, asked, lambda text: text, "events"))
     answered = list(zip(items, events, strict=True))
 
     def row(dimension: str, relation: str) -> list[str]:

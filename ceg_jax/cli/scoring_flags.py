@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from ceg_jax import storage
 from ceg_jax.cli.data_flags import names
-from ceg_jax.evaluation.further import BERTSCORE, TITLES
+from ceg_jax.evaluation.extra_metrics import BERTSCORE, TITLES
 
 if TYPE_CHECKING:
     from ceg_jax.evaluation.results import Scoring

@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     from ceg_jax.experiments.grid import parse_grid
     from ceg_jax.experiments.sweep import plan_sweep, summarise
     from ceg_jax.pipeline.config import load_settings, parse_overrides, split_name, variants_of
-    from ceg_jax.run_folder import RunFolder
+    from ceg_jax.storage.run_folder import RunFolder
 
     overrides, grid = parse_overrides(args.overrides), parse_grid(args.grid)
     variants = args.variants or ([""] if grid else variants_of(args.config))

@@ -5,8 +5,9 @@ import logging
 from typing import Any
 
 from ceg_jax.cli.model_flags import add_cluster_flags, start_jax
+from ceg_jax.devices import hosts
 from ceg_jax.errors import UserError
-from ceg_jax.run_folder import RunFolder
+from ceg_jax.storage.run_folder import STOPS, RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     start.add_argument("--config", help="a config file, or a shipped one: joint, quickstart, ...")
     start.add_argument("--extend", metavar="RUN", help="train this finished run further, in a new --workdir")
     parser.add_argument("--workdir", help="the run's folder (runs/NAME, after the config)")
-    parser.add_argument("--stop_after", choices=("teacher", "labels"), help="stop after this stage")
+    parser.add_argument("--stop_after", choices=STOPS, help="stop after this stage")
     add_cluster_flags(parser)
     parser.epilog = "--config.KEY=VALUE changes a setting. Running the same command again continues the run."
     parser.set_defaults(overrides=[])
@@ -37,7 +38,6 @@ def run(args: argparse.Namespace) -> None:
         folder = RunFolder.at(args.workdir or f"runs/{file.stem}{variant and f'-{variant}'}")
     start_jax(args)
 
-    from ceg_jax import sharding
     from ceg_jax.interrupts import Stopped
     from ceg_jax.pipeline.experiment import run_experiment
     from ceg_jax.progress import never_silent
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
         return
     if metrics is None:
         log.info("Stopped after the %s. Run it without --stop_after to continue in %s.", args.stop_after, folder.root)
-    elif sharding.is_lead():
+    elif hosts.is_lead():
         print(_results(folder, metrics))
         log.info("The model is in %s, and its endings are in %s.", folder.model, folder.test)
 

@@ -8,7 +8,8 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from ceg_jax import runtime, storage
+from ceg_jax import storage
+from ceg_jax.devices import runtime
 
 log = logging.getLogger(__name__)
 

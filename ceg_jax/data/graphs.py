@@ -230,3 +230,7 @@ def _relation(cell: str) -> int | None:
 def _word(cell: str) -> str | None:
     found = _WORD.fullmatch(unicodedata.normalize("NFKC", cell).strip().strip('"'))
     return (found[1] or found[2]).lower() if found else None
+
+
+def graph_fingerprint(graph: Arrays) -> str:
+    return hashlib.sha256(b"".join(graph[name].tobytes() for name in sorted(graph))).hexdigest()[:16]

@@ -45,26 +45,6 @@ class Relation:
 
 
 @dataclass(frozen=True, slots=True)
-class Statement:
-    relation: str  # a Relation's name
-    event: str
-
-
-@dataclass(frozen=True, slots=True)
-class KnowledgeRow:
-    """One example for the teacher: a whole story, one of its sentences, and what is stated about that sentence."""
-
-    story: tuple[str, ...]
-    sentence: int
-    statements: tuple[Statement, ...]
-    origin: str = field(default="the knowledge", compare=False)
-
-    @property
-    def as_story(self) -> Story:
-        return Story(self.story[:-1], self.story[-1]) if len(self.story) > 1 else Story(self.story)
-
-
-@dataclass(frozen=True, slots=True)
 class Prediction:
     """A line of predictions.jsonl."""
 

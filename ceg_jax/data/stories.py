@@ -10,7 +10,7 @@ from pathlib import Path
 from ceg_jax import storage
 from ceg_jax.data.formats import SPLITS, STORY_COLUMNS, Format, file_format, identify, official_files, pair_files
 from ceg_jax.data.hub import Part, hub_parts, parquet_parts
-from ceg_jax.data.label_counts import require_all, was_labelled_by_a_run
+from ceg_jax.data.labels import require_all, was_labelled_by_a_run
 from ceg_jax.data.misreads import review, without_repeated_endings
 from ceg_jax.data.records import Story
 from ceg_jax.data.running_text import whole_story

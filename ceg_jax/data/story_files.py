@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from ceg_jax.data.formats import STORY_COLUMNS, Format, endings_file
 from ceg_jax.data.json_lines import Record, read_records
-from ceg_jax.data.labels import PAPER_NAMES, relations_of_run
+from ceg_jax.data.labels import PAPER_NAMES
 from ceg_jax.data.lines import filled_lines, read_lines
 from ceg_jax.data.misreads import refuse_habits
 from ceg_jax.data.records import Story
@@ -21,6 +21,7 @@ from ceg_jax.data.story_tables import table_stories
 from ceg_jax.data.tables import DELIMITERS, header_names, read_cells, read_table, without_trailing_blanks
 from ceg_jax.errors import UserError
 from ceg_jax.storage import Place
+from ceg_jax.storage.run_folder import relations_of_run
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ def _release_stories(path: Place, with_endings: bool, predicted: bool) -> Iterat
                 log.warning('%s: "events" is read only with --events=given or shuffled.', record.origin)
             yield checked_story(context, ending, record.origin, with_endings)
             continue
-        relations = shared(record.texts("relations")) if "relations" in record else of_run(path.parent)
+        relations = shared(record.texts("relations")) if "relations" in record else of_run(path.parent, PAPER_NAMES)
         # Events stay exactly as they were written, even when empty.
         yield checked_story(context, ending, record.origin, with_endings, record.texts_or_nulls(key), relations)
 

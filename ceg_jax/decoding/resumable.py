@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from ceg_jax import sharding, storage
+from ceg_jax import storage
 from ceg_jax.data.records import Story
+from ceg_jax.devices import hosts
 from ceg_jax.errors import UserError
 from ceg_jax.storage import Place
+from ceg_jax.storage.mirror import Mirror
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +34,7 @@ def write_lines(
     lines_of: Callable[[Sequence[Story]], Iterable[Sequence[str]]],
 ) -> None:
     """`lines_of` gives, for each story that is not done yet, its line in each file. A file appears once it is whole."""
-    waiting = sharding.on_lead(lambda: [n for n, file in enumerate(files) if not is_done(file, stories)])
+    waiting = hosts.on_lead(lambda: [n for n, file in enumerate(files) if not is_done(file, stories)])
     if not waiting:
         return
     with ExitStack() as stack:
@@ -52,16 +54,16 @@ def write_lines(
             for partial in partials.values():
                 partial.finish()
 
-        for lines in lines_of(stories[sharding.on_lead(begin) :]):
+        for lines in lines_of(stories[hosts.on_lead(begin) :]):
             for n, partial in partials.items():
                 partial.add(lines[n])
-        sharding.on_lead(finish)
+        hosts.on_lead(finish)
 
 
 class _Partial:
     def __init__(self, file: Place, stories: Sequence[Story], stack: ExitStack) -> None:
         self._file, self._stored = file, file.with_name(_partial_name(file))
-        self._mirror = stack.enter_context(storage.Mirror(file.parent, [self._stored.name]))
+        self._mirror = stack.enter_context(Mirror(file.parent, [self._stored.name]))
         self._path = self._mirror.local / self._stored.name
         self._opened = stack.enter_context(self._path.open("ab"))
         self.line_ends = _line_ends(self._path, stories, self._stored)

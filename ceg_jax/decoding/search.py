@@ -16,7 +16,7 @@ from flax import struct
 from jax import Array
 
 from ceg_jax.decoding import rules
-from ceg_jax.nn.cpu_hints import highest
+from ceg_jax.nn.cpu import highest
 
 # Most events end early and a few run long. So the search goes on with only this share of the items, the unfinished.
 NARROWINGS = (3, 12)

@@ -1,44 +1,48 @@
-"""What a family's decoding of one batch of stories must offer, and what all of them need for it."""
+"""What a family needs in order to decode one batch of stories on this host's devices."""
 
+import functools
 import itertools
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
+import jax
 import numpy as np
 from flax import struct
 from jax import Array
+from jax.sharding import Mesh, PartitionSpec
 
-from ceg_jax.batching.ragged import Ragged
-from ceg_jax.data.records import Story
-from ceg_jax.decoding.options import DecodeOptions
+from ceg_jax.batching.ragged import Ragged, offsets_of
+from ceg_jax.data.records import Likelihood, Prediction, Story
 from ceg_jax.decoding.search import Strategy
+from ceg_jax.devices import runtime, sharding
+from ceg_jax.settings import DecodeOptions
+from ceg_jax.storage.tensors import Params
 
 T = TypeVar("T")
 TokenLists = list[list[int]]
-Scored = tuple[float, int]  # an ending's log-probability, and the tokens that count in it
+Decoded = tuple[list[Prediction], Likelihood | None]  # of one story; the likelihood is its gold ending's
 
-
-class Draft(NamedTuple):
-    endings: list[str]  # one, or the samples
-    events: list[str]
-    event_scores: Sequence[float] = ()
-    kept_events: Sequence[int] = ()
+# Mean and standard deviation in tokens, of ROCStories' endings and of the events that BART-base labels them with.
+ENDING_LENGTH = (11.4, 2.8)
+EVENT_LENGTH = (6.5, 1.9)
+FILLER = 4  # the first token that is not special
 
 
 class Writer(Protocol):
-    def write(self, stories: Sequence[Story], ways: Sequence[DecodeOptions]) -> list[list[Draft]]:
-        """For each way of decoding, a draft for each story. Only the contexts are read."""
+    """Decodes one batch of stories. It writes from their contexts alone."""
 
-    def test(self, stories: Sequence[Story], ways: Sequence[DecodeOptions]) -> tuple[list[list[Draft]], list[Scored]]:
-        """The same drafts, and how likely each story's gold ending is."""
+    def write(
+        self, stories: Sequence[Story], decodings: Sequence[DecodeOptions], with_targets: bool = False
+    ) -> list[Decoded]:
+        """Writes each story's ending once for each of `decodings`."""
 
-    def likelihoods(self, items: Sequence[tuple[Story, Sequence[str]]]) -> list[list[Scored]]:
-        """For each story's candidate endings."""
+    def likelihoods(self, items: Sequence[tuple[Story, Sequence[str]]]) -> list[list[Likelihood]]:
+        """Scores each story's candidate endings."""
 
-    def rehearse(self, stories: Sequence[Story]) -> float:
-        """Writes to typical lengths, for an estimate. Returns the FLOP that this needs."""
+    def dry_run(self, stories: Sequence[Story]) -> float:
+        """Writes to typical lengths whatever the weights, for an estimate. Returns the FLOP that this needs."""
 
 
 @struct.dataclass
@@ -67,3 +71,40 @@ def sampling_seeds(contexts: Ragged, options: DecodeOptions) -> np.ndarray:
 def in_groups(values: Iterable[T], counts: Iterable[int]) -> list[list[T]]:
     remaining = iter(values)
     return [list(itertools.islice(remaining, count)) for count in counts]
+
+
+class Devices:
+    def __init__(self, params: Params, mesh: Mesh) -> None:
+        """`params` must be whole on every device of `mesh`."""
+        self.params, self.mesh = params, mesh
+
+    def call(self, program: Callable[..., Any], *packed: Any, **static: Any) -> Any:
+        """program(params, *packed, **static). Every array in and out starts with the packs' axis."""
+        results = compiled(program, self.mesh, **static)(self.params, packed)
+        # On a CPU, NumPy's view of a result that found no memory aborts the process. Waiting raises an error instead.
+        return jax.block_until_ready(results) if sharding.platform_of(self.mesh) == "cpu" else results
+
+
+@functools.cache
+def compiled(program: Callable[..., Any], mesh: Mesh, **static: Any) -> Any:
+    """Each device runs `program` on its own packs, with nothing to exchange and no other device to wait for."""
+
+    def on_device(params: Params, packed: tuple[Any, ...]) -> Any:
+        return program(params, *packed, **static)
+
+    on_device.__name__ = program.__name__
+    by_pack = sharding.BY_PACK
+    return jax.jit(
+        jax.shard_map(on_device, mesh=mesh, in_specs=(PartitionSpec(), by_pack), out_specs=by_pack, check_vma=False),
+        compiler_options=runtime.compiler_options(sharding.platform_of(mesh)),
+    )
+
+
+def typical_lengths(length: tuple[float, float], count: int, most: np.ndarray | int) -> np.ndarray:
+    """The tokens that the search would write, the closing one included."""
+    words = np.maximum(2, np.random.default_rng(0).normal(*length, count).round().astype(np.int64))
+    return np.minimum(words + 1, most)
+
+
+def filler(lengths: np.ndarray) -> Ragged:
+    return Ragged(np.full(lengths.sum(), FILLER, np.int32), offsets_of(lengths))

@@ -6,7 +6,7 @@ from pathlib import PurePath
 import numpy as np
 
 from ceg_jax.errors import UserError
-from ceg_jax.evaluation.further import Measured, Texts, mean_of
+from ceg_jax.evaluation.extra_metrics import Measured, Texts, mean_of
 
 
 class BertScorer:

@@ -10,8 +10,8 @@ import numpy as np
 
 from ceg_jax.data.preview import counted
 from ceg_jax.errors import UserError
+from ceg_jax.evaluation.columns import Column, column_of
 from ceg_jax.evaluation.conditions import caveats
-from ceg_jax.evaluation.further_tests import Column, column_of
 from ceg_jax.evaluation.metrics import (
     BLEU_KEYS,
     DISTINCT_KEYS,

@@ -10,10 +10,11 @@ import numpy as np
 
 from ceg_jax.data.lines import read_lines
 from ceg_jax.errors import UserError
+from ceg_jax.settings import STAGES
 from ceg_jax.storage import Place, parse_json
 
 MAX_POINTS = 300  # the paper's recipe takes 180,000 steps
-_TEACHER, _DEV = "Teacher loss", "Dev BLEU-1"
+_DEV = "Dev BLEU-1"
 _INK, _GRID = "#5d6673", "#e6e8ec"
 
 
@@ -27,10 +28,13 @@ def read_charts(runs: Mapping[str, Place]) -> list[Chart]:
     """Returns the charts for which at least one run has figures."""
     curves: dict[str, dict[str, np.ndarray]] = {}
     for name, folder in runs.items():
-        for stage in ("teacher", "endings", "joint"):
+        for stage in STAGES:
             for title, points in _read_log(folder / stage / "metrics.jsonl", stage).items():
                 curves.setdefault(title, {})[name] = _thinned(np.array(points))
-    return [Chart(title, curves[title]) for title in sorted(curves, key=lambda t: (t != _TEACHER, t == _DEV))]
+    return [
+        Chart(title, curves[title])
+        for title in sorted(curves, key=lambda t: (t != _title(STAGES[0], "loss"), t == _DEV))
+    ]
 
 
 def draw(chart: Chart, colours: Mapping[str, str]) -> bytes:
@@ -59,7 +63,7 @@ def draw(chart: Chart, colours: Mapping[str, str]) -> bytes:
 def _title(stage: str, key: str) -> str | None:
     """Of the chart that a key of the log is drawn in: each term of the model's loss has its own."""
     if stage != "joint":
-        return {"teacher": _TEACHER, "endings": "Endings stage loss"}[stage] if key == "loss" else None
+        return f"{stage.capitalize()} stage loss" if key == "loss" else None
     if key.endswith("_loss"):
         return key.replace("_", " ").capitalize()
     return _DEV if key == "dev_bleu_1" else None

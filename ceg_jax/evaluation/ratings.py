@@ -14,7 +14,7 @@ from ceg_jax.data.preview import printable
 from ceg_jax.data.tables import Row, read_table
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.agreement import exact_agreement, ordinal_alpha
-from ceg_jax.evaluation.further import mean_of
+from ceg_jax.evaluation.extra_metrics import mean_of
 from ceg_jax.evaluation.sheets import COLUMNS, SCALES, Item, Key
 from ceg_jax.evaluation.significance import Tested, paired_bootstrap
 from ceg_jax.storage import Place

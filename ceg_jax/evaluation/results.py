@@ -8,9 +8,9 @@ from ceg_jax.data.endings import read_targets
 from ceg_jax.data.fingerprints import count_seen
 from ceg_jax.data.preview import printable
 from ceg_jax.data.records import Likelihood, Prediction, Story
-from ceg_jax.evaluation import further
+from ceg_jax.evaluation import extra_metrics
 from ceg_jax.evaluation.bertscore import BertScorer
-from ceg_jax.evaluation.further import BERTSCORE, OF_TEXT, PERPLEXITY, Measured, Texts
+from ceg_jax.evaluation.extra_metrics import BERTSCORE, OF_TEXT, PERPLEXITY, Measured, Texts
 from ceg_jax.evaluation.metrics import LOWERCASE, SCORE_KEYS, score_endings, score_title
 from ceg_jax.evaluation.tables import render_table
 from ceg_jax.storage import Place
@@ -46,7 +46,7 @@ class Scoring:
 
     def measure(self, key: str, lines: Sequence[Prediction], targets: Sequence[Sequence[str]]) -> Measured:
         texts = Texts([line.story for line in lines], [line.ending for line in lines], targets)
-        return self.bert.measure(texts) if self.bert and key == BERTSCORE else further.measure(key, texts)
+        return self.bert.measure(texts) if self.bert and key == BERTSCORE else extra_metrics.measure(key, texts)
 
     def scores(self, lines: Sequence[Prediction], likelihoods: Sequence[Likelihood] = ()) -> dict[str, Any]:
         endings, targets = [line.ending for line in lines], self.targets(lines)
@@ -57,7 +57,7 @@ class Scoring:
         for key in (*OF_TEXT, BERTSCORE) if self.bert else OF_TEXT:
             measured = self.measure(key, lines, targets)
             scores |= {key: measured.value} | ({f"{key}_signature": measured.signature} if measured.signature else {})
-        return scores | {PERPLEXITY: further.perplexity(likelihoods).value if likelihoods else None}
+        return scores | {PERPLEXITY: extra_metrics.perplexity(likelihoods).value if likelihoods else None}
 
 
 def describe(metrics: dict[str, Any], shown: Sequence[str] = ()) -> str:
@@ -65,18 +65,20 @@ def describe(metrics: dict[str, Any], shown: Sequence[str] = ()) -> str:
     for key in SCORE_KEYS:
         if LOWERCASE + key in metrics:  # a run of an earlier release has none
             rows.append([f"{score_title(key)}, lowercased", f"{metrics[LOWERCASE + key]:.4f}"])
-    rows += [[further.TITLES[key], "" if metrics[key] is None else f"{metrics[key]:.4f}"] for key in shown]
+    rows += [[extra_metrics.TITLES[key], "" if metrics[key] is None else f"{metrics[key]:.4f}"] for key in shown]
     for key in ("event_loss", "ending_loss"):
         if metrics.get(key) is not None:
             rows.append([f"{key.replace('_', ' ')} (for parity only)", f"{metrics[key]:.6f}"])
-    notes = [f"{further.TITLES[key]}: {signed}" for key in shown if (signed := metrics.get(f"{key}_signature"))]
+    notes = [f"{extra_metrics.TITLES[key]}: {signed}" for key in shown if (signed := metrics.get(f"{key}_signature"))]
     notice = [SAMPLE_NOTICE] if metrics["settings"].get("sample") else []
     return "\n".join([render_table(["metric", "value"], rows), *notes, *notice])
 
 
 def describe_briefly(metrics: dict[str, Any]) -> str:
     """For a run on the sample, where more figures would say no more."""
-    titles = {key: further.TITLES.get(key, score_title(key)) for key in ("bleu_1", "bleu_2", "distinct_2", PERPLEXITY)}
+    titles = {
+        key: extra_metrics.TITLES.get(key, score_title(key)) for key in ("bleu_1", "bleu_2", "distinct_2", PERPLEXITY)
+    }
     rows = [[title, f"{metrics[key]:.2f}"] for key, title in titles.items() if metrics.get(key) is not None]
     return "\n".join([render_table(["metric", "value"], [*_counts(metrics), *rows]), SAMPLE_NOTICE])
 

@@ -12,8 +12,8 @@ from ceg_jax.data.preview import printable
 from ceg_jax.data.records import Prediction, Story
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.conditions import Conditions, read_conditions
-from ceg_jax.run_folder import FORMAT_VERSION
 from ceg_jax.storage import Place
+from ceg_jax.storage.run_folder import FORMAT_VERSION
 
 COPY_NAME = "copy of last sentence"
 

@@ -1,1 +1,1 @@
-"""Many runs, or none: sweeps, plans, checks of a machine, and parity."""
+"""Many runs: sweeps, and the paper's tables."""

@@ -11,8 +11,8 @@ from ceg_jax.evaluation.systems import Location, read_systems
 from ceg_jax.evaluation.tables import render_table
 from ceg_jax.experiments.reproduction import PAPER, Work
 from ceg_jax.experiments.seeds import require_seeds
-from ceg_jax.run_folder import RunFolder
 from ceg_jax.storage import Place
+from ceg_jax.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

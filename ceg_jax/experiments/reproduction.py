@@ -8,11 +8,12 @@ from ceg_jax import storage
 from ceg_jax.data.fingerprints import fingerprint
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.tables import render_table
-from ceg_jax.experiments.plan_report import duration, gigabytes
 from ceg_jax.experiments.sweep import Launch, plan_sweep
-from ceg_jax.families.registry import SHIPPED_FAMILIES, family_named
+from ceg_jax.family.registry import SHIPPED_FAMILIES, family_named
+from ceg_jax.hardware.plan_report import duration, gigabytes
 from ceg_jax.pipeline.config import SHIPPED, load_settings
 from ceg_jax.storage import Place
+from ceg_jax.storage.run_folder import PREPARING, STOPS, TRAINING
 
 PAPER = tomllib.loads((SHIPPED / "paper.toml").read_text(encoding="utf-8"))
 
@@ -36,7 +37,7 @@ class Work:
 
     @property
     def plan_arguments(self) -> list[str]:
-        stages = "endings,joint,decoding" if self.planned.variant else "teacher,labelling"
+        stages = ",".join(TRAINING if self.planned.variant else PREPARING)
         flags = [f"--config={self.planned.config}", f"--stages={stages}", f"--output={self.plan_file.parent}"]
         return ["plan", *flags, *self.planned.settings]
 
@@ -52,7 +53,7 @@ def plan_reproduction(systems: Sequence[str], seeds: int, overrides: Mapping[str
         first = load_settings(f"{config}:{name}", own).seed
         launches = plan_sweep(config, [name], range(first, first + seeds), own, root)
         for labelling in launches[:-seeds]:
-            works.setdefault(labelling.workdir, Work("teacher and labels", [labelling], labelling))
+            works.setdefault(labelling.workdir, Work(" and ".join(STOPS), [labelling], labelling))
         works[root / name] = Work(title, launches[-seeds:], Launch(f"{config}:{name}", own, root / name, name))
     return list(works.values())
 

@@ -9,13 +9,12 @@ from typing import Any
 from pydantic import BaseModel, JsonValue
 
 from ceg_jax import storage
-from ceg_jax.data.fingerprints import fingerprint
 from ceg_jax.data.likelihoods import LIKELIHOODS
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.conditions import checked, read_conditions
 from ceg_jax.evaluation.results import PREDICTIONS
-from ceg_jax.run_folder import FORMAT_VERSION, RunFolder, earlier_runs
 from ceg_jax.storage import Place
+from ceg_jax.storage.run_folder import FORMAT_VERSION, RunFolder, earlier_runs
 
 _CAPS = ("data.max_train_stories", "data.max_dev_stories", "data.max_test_stories")
 
@@ -117,22 +116,18 @@ def _differences(one: _Seed, other: _Seed) -> list[str]:
         return ["model.family"]
 
     # These import JAX, which takes seconds, and the seeds of a sweep do without them.
+    from ceg_jax.ceg.sweeps import read_own_events
     from ceg_jax.experiments.effects import is_read
-    from ceg_jax.families.registry import family_named
     from ceg_jax.pipeline.config import implied_settings
 
-    family, implied = family_named(str(name)), implied_settings(str(name)) | {"model.family": name}
+    implied = implied_settings(str(name)) | {"model.family": name}
     first, second = implied | first, implied | second
-    # A run that had neither knowledge nor a teacher read its stories' own events.
-    labelled = all(
-        seed.fingerprints.get("data.knowledge") == fingerprint([]) and not seed.settings.get("teacher.model")
-        for seed in (one, other)
-    )
+    labelled = all(read_own_events(seed.settings, seed.fingerprints) for seed in (one, other))
     return found + [
         key
         for key in first | second
         if _plain(first.get(key)) != _plain(second.get(key))
-        and any(is_read(key, values, family, labelled=labelled) for values in (first, second))
+        and any(is_read(key, values, labelled=labelled) for values in (first, second))
     ]
 
 

@@ -1,17 +1,17 @@
-"""A sweep's runs: each variant, point of the grid and seed. They share teachers and labels wherever they can."""
+"""A sweep's runs: each variant, point of the grid and seed. They share what they prepare wherever they can."""
 
 import functools
 import itertools
 import logging
-import math
 import shlex
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ceg_jax import storage
-from ceg_jax.data.fingerprints import fingerprint
+from ceg_jax.ceg.stages import CegRun
+from ceg_jax.ceg.sweeps import CAPS, SharedLabels, cap_size, reusing_labels
 from ceg_jax.data.json_lines import read_records
 from ceg_jax.data.preview import counted
 from ceg_jax.data.stories import StorySource, read_stories
@@ -23,21 +23,15 @@ from ceg_jax.evaluation.tables import with_notes
 from ceg_jax.experiments.effects import effect_of, is_read
 from ceg_jax.experiments.grid import Grid, point_name, points_of
 from ceg_jax.experiments.seeds import require_seeds, results_in
-from ceg_jax.families.base import Family, Inputs
-from ceg_jax.families.registry import family_named
+from ceg_jax.family.run import Run
 from ceg_jax.pipeline.config import implied_settings, load_settings, split_name
-from ceg_jax.pipeline.plan import chosen_stories
-from ceg_jax.run_folder import RunFolder
-from ceg_jax.settings import Settings, is_harmless
+from ceg_jax.pipeline.experiment import run_type
+from ceg_jax.settings import Settings
 from ceg_jax.storage import Place
+from ceg_jax.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-# Labels that were made under a higher cap hold all that a lower one takes.
-CAPS = tuple(
-    f"data.max_{name}"
-    for name in ("train_stories", "dev_stories", "test_stories", "labelled_stories", "events_per_story")
-)
 TOKEN_LAYOUT = "model.release_tokens"
 
 
@@ -49,7 +43,7 @@ class Launch:
     overrides: Mapping[str, str]
     workdir: Place
     variant: str | None  # None for a run that only prepares others'
-    stop_after: str = "labels"  # if it does
+    stop_after: str | None = None
 
     @property
     def arguments(self) -> list[str]:
@@ -62,10 +56,7 @@ class Launch:
 
     @property
     def is_done(self) -> bool:
-        run = RunFolder(self.workdir)
-        if self.variant:
-            return run.is_finished
-        return run.is_labelled if self.stop_after == "labels" else run.has_teacher
+        return RunFolder(self.workdir).has_reached(self.stop_after)
 
     @property
     def command(self) -> str:
@@ -80,7 +71,7 @@ def plan_sweep(
     root: Place,
     grid: Grid | None = None,
 ) -> list[Launch]:
-    """The runs that prepare, then the others. A seed changes the joint model; the teacher keeps the config's.
+    """Lists the runs that prepare, which keep the config's seed, and then the others.
 
     A variant without a name is the config itself.
     """
@@ -94,26 +85,31 @@ def plan_sweep(
         name = f"{config}:{variant}" if variant else config
         alone = load_settings(name, {})
         default = implied_settings(alone.model.family) | usual
-        if clashes := _changes(alone, default).keys() & {*overrides, *grid}:
+        if clashes := alone.changes_from(default).keys() & {*overrides, *grid}:
             raise UserError(f"The variant {variant} sets {min(clashes)} itself. Leave out the variant or the override.")
         shared = {**layout, **overrides} if TOKEN_LAYOUT in load_settings(name, overrides).flat() else overrides
         for values in points_of(grid):
             settings = load_settings(name, {**shared, **values})
             points.append(_Point(name, variant, values, settings, source_of(settings.data.stories), shared, default))
 
-    for point in points:  # a family's own refusals name their cause best, so they come first
-        point.family.reusing(point.settings, point.source, RunFolder(root))
+    for point in points:  # CEG's own refusals name their cause best, so they come first
+        if isinstance(point.run, CegRun):
+            reusing_labels(point.settings, point.source, RunFolder(root))
     launches: dict[Place, Launch] = {}
     distinct = _distinct(points, grid)
     for point in distinct:
-        name, family = point.config, point.family
-        fellows = [other.settings.flat() for other in distinct if other.variant == point.variant]
-        widest = {key: max((each[key] for each in fellows), key=_size) for key in CAPS if key in grid}
-        labels = _Labels(name, point.overrides, point.default, family, root)
-        *teaching, labelling = labels.launches(point.values, point.settings, widest)
-        labelled_by = load_settings(name, {**point.values, **labelling.overrides})
-        if reusing := family.reusing(labelled_by, point.source, RunFolder(labelling.workdir)):
-            launches = {launch.workdir: launch for launch in teaching} | launches | {labelling.workdir: labelling}
+        name, reusing = point.config, {}
+        if isinstance(point.run, CegRun):
+            fellows = [other.settings.flat() for other in distinct if other.variant == point.variant]
+            widest = {key: max((each[key] for each in fellows), key=cap_size) for key in CAPS if key in grid}
+            labels = SharedLabels(functools.partial(load_settings, name), point.overrides, point.default, root)
+            *earlier, last = (
+                Launch(name, each.overrides, each.workdir, None, each.stop_after)
+                for each in labels.preparations(point.values, point.settings, widest)
+            )
+            labelled_by = load_settings(name, {**point.values, **last.overrides})
+            if reusing := reusing_labels(labelled_by, point.source, RunFolder(last.workdir)):
+                launches = {launch.workdir: launch for launch in earlier} | launches | {last.workdir: last}
         for seed in seeds:
             own = {**point.overrides, **point.values, **reusing, "seed": str(seed)}
             folder = root / point.title / f"seed-{seed}"
@@ -133,9 +129,9 @@ class _Point:
     overrides: Mapping[str, str]
     default: Mapping[str, Any]  # the settings from which the variant departs
 
-    @property
-    def family(self) -> type[Family]:
-        return family_named(self.settings.model.family)
+    @functools.cached_property
+    def run(self) -> Run:
+        return run_type(self.settings.model.family)(self.settings, self.source)
 
     @property
     def title(self) -> str:
@@ -144,23 +140,19 @@ class _Point:
 
     def reads(self, key: str) -> bool:
         has_dev = bool(self.source.split("dev"))
-        return is_read(key, self.settings.flat(), self.family, labelled=self.source.labelled, has_dev=has_dev)
-
-    @functools.cached_property
-    def inputs(self) -> Inputs:
-        return Inputs(self.settings, self.source, chosen_stories(self.settings, self.source))
+        return is_read(key, self.settings.flat(), labelled=self.source.labelled, has_dev=has_dev)
 
 
 def _distinct(points: Sequence[_Point], grid: Grid) -> list[_Point]:
     """One point for each different run, with only the values that it reads. Refuses a choice that never matters."""
-    foreign = {(point.family, key) for point in points for key in point.settings.unread}
+    foreign = {(point.settings.model.family, key) for point in points for key in point.settings.unread}
     flats = [point.settings.flat() for point in points]
     varied = {key for flat in flats for key in flat if any(other.get(key) != flat[key] for other in flats)}
     effects = [
         {
-            key: effect_of(key, point.inputs, point.family)
+            key: effect_of(key, point.run)
             for key in (varied | grid.keys()) - {"seed"}
-            if (point.family, key) not in foreign and point.reads(key)
+            if (point.settings.model.family, key) not in foreign and point.reads(key)
         }
         for point in points
     ]
@@ -202,58 +194,6 @@ def _layout_of_earlier_release(root: Place) -> dict[str, str]:
     return {}
 
 
-@dataclass(frozen=True)
-class _Labels:
-    """Finds the folder that holds a variant's labels."""
-
-    config: str
-    overrides: Mapping[str, str]
-    default: Mapping[str, Any]
-    family: type[Family]
-    root: Place
-
-    def launches(self, point: Mapping[str, str], settings: Settings, widest: Mapping[str, int]) -> list[Launch]:
-        """A cap takes the first stories, so wider labels serve it too: the narrowest that exist, or else the widest.
-
-        So a run keeps its labels when the grid grows.
-        """
-        runs = (
-            RunFolder(self.root / name) for name in storage.names(self.root) if widest and name.startswith("labels")
-        )
-        records = [(run.read_record()["settings"], run) for run in runs if run.is_labelled]
-        found = [({key: stored.get(key, 0) for key in widest}, run) for stored, run in records]
-        for caps, run in sorted(found, key=lambda pair: list(map(_size, pair[0].values()))):
-            launches = self._making({**point, **caps})
-            if launches[-1].workdir == run.root and all(_size(caps[k]) >= _size(settings.flat()[k]) for k in caps):
-                return launches
-        return self._making({**point, **widest})
-
-    def _making(self, point: Mapping[str, Any]) -> list[Launch]:
-        """The run that labels, after any other whose teacher it takes."""
-        teaching = self._launch(point, self.family.shapes_teacher, "teacher")
-        labelling = self._launch(point, self.family.shapes_preparation, "labels")
-        settings = load_settings(self.config, labelling.overrides)
-        taught = self.family.reusing_teacher(settings, RunFolder(teaching.workdir))
-        if teaching.workdir == labelling.workdir or not taught:
-            return [labelling]
-        return [teaching, replace(labelling, overrides={**labelling.overrides, **taught})]
-
-    def _launch(self, point: Mapping[str, Any], shapes: Callable[[str], bool], stop_after: str) -> Launch:
-        varied = {key: str(value) for key, value in point.items() if shapes(key) or key.startswith("model.")}
-        own = {**self.overrides, **varied}
-        changes = _changes(load_settings(self.config, own), self.default)
-        name = _labels_name({key: changes[key] for key in changes if key not in self.overrides}, self.family)
-        return Launch(self.config, own, self.root / name, None, stop_after)
-
-
-def _size(cap: int) -> float:
-    return cap or math.inf
-
-
-def _changes(settings: Settings, default: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.flat().items() if value != default.get(key, value)}
-
-
 def summarise(variants: Mapping[str, Sequence[Place]]) -> tuple[list[str], list[list[str]]]:
     """A table of finished runs. A row has a variant's seeds, and each score's mean and sample standard deviation."""
     tests = {variant: [RunFolder(path).test for path in paths] for variant, paths in variants.items()}
@@ -291,11 +231,3 @@ def _scores(folder: Place) -> list[float]:
 
 def _mean_and_spread(scores: Sequence[float]) -> str:
     return f"{statistics.mean(scores):.2f}" + (f" ± {statistics.stdev(scores):.2f}" if len(scores) > 1 else "")
-
-
-def _labels_name(changes: Mapping[str, Any], family: type[Family]) -> str:
-    """By the variant's and the grid's changes alone: the folder's run refuses other overrides and data itself."""
-    shaping = [
-        (key, value) for key, value in changes.items() if family.shapes_preparation(key) and not is_harmless(key)
-    ]
-    return f"labels-{fingerprint(shaping)[:8]}" if shaping else "labels"

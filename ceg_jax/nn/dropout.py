@@ -15,7 +15,7 @@ Seed = Array | None  # two random uint32; without one, dropout is off
 
 
 @struct.dataclass
-class Noise:
+class Dropout:
     """The mask of one use of dropout. Flax spends some hundred operations on each element; this hashes its index."""
 
     seed: Seed = None
@@ -32,19 +32,19 @@ def draw_seeds(module: nn.Module, count: int, train: bool) -> list[Seed]:
     return jax.lax.optimization_barrier(list(jax.random.bits(module.make_rng("dropout"), (count, 2), jnp.uint32)))
 
 
-def noise(module: nn.Module, seed: Seed, rate: float) -> Noise:
+def dropout_of(module: nn.Module, seed: Seed, rate: float) -> Dropout:
     """Modules that are given the same seed get unrelated masks, by their place in the tree."""
     if seed is None or rate == 0:
-        return Noise()
+        return Dropout()
     salt = np.random.SeedSequence(zlib.crc32("/".join(module.path).encode())).generate_state(2)
-    return Noise(seed ^ salt, rate)
+    return Dropout(seed ^ salt, rate)
 
 
 def dropped(x: Array, key: Array | None, rate: float, place: str) -> Array:
     """For a model that is no Flax module. Each use under one key has its own `place`."""
     if key is None or not rate:
         return x
-    return Noise(jax.random.bits(jax.random.fold_in(key, zlib.crc32(place.encode())), (2,), jnp.uint32), rate).drop(x)
+    return Dropout(jax.random.bits(jax.random.fold_in(key, zlib.crc32(place.encode())), (2,), jnp.uint32), rate).drop(x)
 
 
 def kept(index: Array, seed: tuple[Array, Array], rate: float) -> Array:

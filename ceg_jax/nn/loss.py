@@ -9,9 +9,8 @@ from jax import Array
 
 from ceg_jax.batching.packing import NOTHING, Labels
 from ceg_jax.errors import UserError
-from ceg_jax.nn.compute import Compute
-from ceg_jax.nn.indexing import take_each
-from ceg_jax.nn.products import product
+from ceg_jax.nn.ops import einsum, take_each
+from ceg_jax.settings import Compute
 
 
 @struct.dataclass
@@ -36,17 +35,14 @@ class Term:
 
 @struct.dataclass
 class Losses:
+    """What the Python API returns."""
+
     terms: dict[str, Term]
-    weights: dict[str, Any] = struct.field(default_factory=dict)  # 1 where there is none
+    weights: dict[str, Any]
 
     @property
     def total(self) -> Array:
-        """The objective."""
-        if unknown := self.weights.keys() - self.terms.keys():
-            raise UserError(
-                f"There is a weight for {min(unknown)!r}, but the loss's terms are {', '.join(self.terms)}."
-            )
-        return sum((self.weights.get(name, 1) * term.mean for name, term in self.terms.items()), jnp.zeros(()))
+        return weighted_total(self.terms, self.weights)
 
     @property
     def event(self) -> Term | None:
@@ -57,9 +53,16 @@ class Losses:
         return self.terms.get("ending")
 
 
+def weighted_total(terms: dict[str, Term], weights: dict[str, Any]) -> Array:
+    """Returns the objective. A term that has no weight weighs 1."""
+    if unknown := weights.keys() - terms.keys():
+        raise UserError(f"There is a weight for {min(unknown)!r}, but the loss's terms are {', '.join(terms)}.")
+    return sum((weights.get(name, 1) * term.mean for name, term in terms.items()), jnp.zeros(()))
+
+
 def logits_of(vectors: Array, output_matrix: Array, compute: Compute, dtype: str = "float32") -> Array:
     """[..., width] to [..., vocabulary]."""
-    logits = product("td,vd->tv", vectors.reshape(-1, vectors.shape[-1]), output_matrix, compute, dtype)
+    logits = einsum("td,vd->tv", vectors.reshape(-1, vectors.shape[-1]), output_matrix, compute, dtype)
     return logits.reshape(*vectors.shape[:-1], -1)
 
 

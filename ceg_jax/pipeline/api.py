@@ -11,19 +11,19 @@ import jax
 import numpy as np
 from upath import UPath
 
-from ceg_jax import hub, storage
+from ceg_jax import storage
+from ceg_jax.ceg.family import CegFamily, with_events
+from ceg_jax.ceg.model import CEG
 from ceg_jax.data.records import Prediction, Relation, Story
 from ceg_jax.data.stories import story_from_text
-from ceg_jax.decoding.options import DecodeOptions
 from ceg_jax.errors import UserError, public
-from ceg_jax.families.base import Family
-from ceg_jax.families.generation import Generator, check_contexts
-from ceg_jax.families.own_decoding import decoding_record, load_for_decoding
-from ceg_jax.families.saved import load_params, load_seen, load_training, save_model
-from ceg_jax.nn.compute import DTYPES, PRECISIONS
+from ceg_jax.family.base import Family
+from ceg_jax.family.generation import Generator, check_contexts
+from ceg_jax.family.saved import decoding_record, load_for_decoding, load_params, load_seen, load_training, save_model
 from ceg_jax.nn.loss import Losses
-from ceg_jax.nn.tensors import Params
-from ceg_jax.settings import decode_values
+from ceg_jax.settings import DTYPES, PRECISIONS, DecodeOptions, decode_values
+from ceg_jax.storage import hub
+from ceg_jax.storage.tensors import Params
 
 
 class Model:
@@ -43,7 +43,9 @@ class Model:
 
     @property
     def module(self) -> nn.Module:
-        return self._spec.module
+        if not isinstance(self._spec, CegFamily):
+            raise UserError("This model's family has no Flax module from a batch to its losses. Use Model.loss.")
+        return CEG(self._spec.config)
 
     @property
     def relations(self) -> tuple[Relation, ...]:
@@ -59,8 +61,8 @@ class Model:
         check_contexts(self._spec, parsed)
         if events is None and self.relations and any(story.events for story in parsed):
             events, parsed = "given", [story if story.events else self._to_infer(story) for story in parsed]
-        cued = self._spec.with_events(parsed, "generated" if events is None else events, options)
-        return list(Generator(self._spec, self.params, options, len(cued)).predictions(cued))
+        asked = with_events(self._spec, parsed, "generated" if events is None else events, options)
+        return list(Generator(self._spec, self.params, options, len(asked)).predictions(asked))
 
     def _to_infer(self, story: Story) -> Story:
         return replace(story, events=(None,) * (len(story.context) * len(self.relations)), relations=None)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import scipy.stats
 
 from ceg_jax.data.cloze import ClozeItem
-from ceg_jax.decoding.options import DecodeOptions
-from ceg_jax.families.base import Family
-from ceg_jax.families.generation import Generator, check_contexts
-from ceg_jax.nn.tensors import Params
+from ceg_jax.family.base import Family
+from ceg_jax.family.generation import Generator, check_contexts
+from ceg_jax.settings import DecodeOptions
+from ceg_jax.storage.tensors import Params
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def cloze_accuracy(
     generator = Generator(spec, params, options, len(items))
     by_mean, by_sum = [], []
     for item, scores in zip(items, generator.likelihoods([(i.story, i.endings) for i in items]), strict=True):
-        (right, right_tokens), (wrong, wrong_tokens) = scores[item.right], scores[1 - item.right]
-        by_mean.append(right / right_tokens > wrong / wrong_tokens)
-        by_sum.append(right > wrong)
+        right, wrong = scores[item.right], scores[1 - item.right]
+        by_mean.append(right.nats / right.tokens < wrong.nats / wrong.tokens)
+        by_sum.append(right.nats < wrong.nats)
     return {"mean": Accuracy.of(by_mean), "sum": Accuracy.of(by_sum)}

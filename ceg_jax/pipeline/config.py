@@ -7,15 +7,43 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
+from ml_collections.config_dict import placeholder
 
+from ceg_jax.ceg.family import CegFamily
 from ceg_jax.errors import UserError, public
-from ceg_jax.families.registry import family_named
-from ceg_jax.settings import CegDefault, Settings, option_keys
+from ceg_jax.family.registry import family_named
+from ceg_jax.settings import ModelSettings, Settings, option_keys
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the configs inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+class _FamilyDefault(FieldReference):
+    """The default of one of a family's own keys. If a config changes its family, only assigned values carry over."""
+
+    def __init__(self, default: Any) -> None:
+        super().__init__(default, field_type=object)
+        self.is_assigned = False
+
+    def set(self, value: Any, type_safe: bool = True) -> None:
+        super().set(value, type_safe)
+        self.is_assigned = True
+
+
+@public
+def default_config(family: str = "ceg") -> ConfigDict:
+    """Returns the default of every key that a run of this family has."""
+    config, options = ConfigDict(), family_named(family).Options
+    for key, value in settings_of({"model.family": family}).flat().items():
+        group, _, name = key.rpartition(".")
+        if group and group not in config:
+            config[group] = ConfigDict()
+        if key in option_keys(options):
+            value = _FamilyDefault(value)
+        (config[group] if group else config)[name] = placeholder(float) if value is None else value
+    return config
 
 
 @public
@@ -57,22 +85,21 @@ def split_name(name: str) -> tuple[Path, str]:
 
 
 def load_settings(name: str, overrides: Mapping[str, Any]) -> Settings:
-    """A config may leave keys out: they keep the paper's values, or the family's own."""
-    papers = _flat(load_config(str(SHIPPED / "joint.py")))
-    changes = _flat(load_config(name), only_assigned=True) | dict(overrides)
-    usual, family = (family_named(str(values["model.family"])) for values in (papers, papers | changes))
-    # Every config starts from the paper's, so it holds keys that only CEG reads, and one that CEG does not.
-    optional = [key for key in changes if key in papers and (usual.owns(key) or key == "data.graph")]
-    unread = tuple(key for key in optional if not family.owns(key))
-    shared = {key: value for key, value in papers.items() if family is usual or key not in option_keys(usual.Options)}
-    settings = Settings.of(shared | {key: changes[key] for key in changes if key not in unread}, family.Options)
-    return dataclasses.replace(settings, unread=tuple(key for key in unread if str(changes[key]) != str(papers[key])))
+    return settings_of(_assigned(load_config(name)) | dict(overrides))
+
+
+def settings_of(values: Mapping[str, Any]) -> Settings:
+    """Sets aside the keys that only CEG or only a graph's reader has, so that one command line serves any family."""
+    family = family_named(str(values.get("model.family", ModelSettings.family)))
+    foreign = [key for key in values if (CegFamily.owns(key) or key == "data.graph") and not family.owns(key)]
+    usual = Settings.of({}, CegFamily.Options).flat()
+    settings = Settings.of({k: v for k, v in values.items() if k not in foreign or k not in usual}, family.Options)
+    return dataclasses.replace(settings, unread=tuple(key for key in foreign if str(values[key]) != str(usual[key])))
 
 
 def implied_settings(family: str) -> dict[str, Any]:
-    """What a run's record means where it lacks a key, which a later release must have added."""
-    usual = {"model.family": load_config("joint").model.family}
-    return load_settings("joint", {"model.family": family}).flat() | usual
+    """Returns what a run's record means where it lacks a key, which a later release must have added."""
+    return settings_of({"model.family": family}).flat() | {"model.family": ModelSettings.family}
 
 
 def parse_overrides(arguments: Sequence[str]) -> dict[str, str]:
@@ -96,11 +123,11 @@ def _run(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not a working Python config: {error}") from error
 
 
-def _flat(config: ConfigDict, prefix: str = "", *, only_assigned: bool = False) -> dict[str, Any]:
+def _assigned(config: ConfigDict, prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, field in config.items(preserve_field_references=True):
         if isinstance(config[key], ConfigDict):
-            flat |= _flat(config[key], f"{prefix}{key}.", only_assigned=only_assigned)
-        elif not (only_assigned and isinstance(field, CegDefault) and not field.is_assigned):
+            flat |= _assigned(config[key], f"{prefix}{key}.")
+        elif not isinstance(field, _FamilyDefault) or field.is_assigned:
             flat[f"{prefix}{key}"] = config[key]
     return flat

@@ -5,70 +5,98 @@ import logging
 from contextlib import ExitStack
 from typing import Any
 
-from ceg_jax import sharding, storage
+from ceg_jax import storage
+from ceg_jax.baselines.run import BaselineRun
+from ceg_jax.ceg.family import CegFamily
+from ceg_jax.ceg.stages import CegRun
+from ceg_jax.data.formats import SPLITS
+from ceg_jax.data.preview import announce, counted
+from ceg_jax.data.stories import read_stories
+from ceg_jax.devices import hosts, sharding
+from ceg_jax.devices.cluster import log_devices
+from ceg_jax.errors import UserError
 from ceg_jax.evaluation.results import METRICS, SAMPLE_NOTICE, Scoring
-from ceg_jax.families.base import Plan
-from ceg_jax.families.dev_pass import can_score_endings
-from ceg_jax.families.saved import load_params, load_seen
+from ceg_jax.family.generation import can_score_endings
+from ceg_jax.family.registry import family_named
+from ceg_jax.family.run import Run
+from ceg_jax.family.saved import load_params, load_seen, load_spec
 from ceg_jax.interrupts import deferring_interrupts
 from ceg_jax.pipeline.config import implied_settings
 from ceg_jax.pipeline.extension import Extension
-from ceg_jax.pipeline.joint import train_joint
-from ceg_jax.pipeline.plan import hub_revisions, input_fingerprints, make_plan, require_same_tokenizer
-from ceg_jax.pipeline.testing import check_testable, score_model
-from ceg_jax.run_folder import RunFolder, former_defaults
-from ceg_jax.settings import Settings, is_harmless
+from ceg_jax.pipeline.scoring import check_testable, score_model
+from ceg_jax.settings import MODEL_KEYS, Settings, may_change_on_resume
+from ceg_jax.storage.hub import cached_revision
+from ceg_jax.storage.run_folder import RunFolder, former_defaults
 
 log = logging.getLogger(__name__)
 
 
 def run_experiment(
-    settings: Settings, run: RunFolder, stop_after: str | None = None, extension: Extension | None = None
+    settings: Settings, folder: RunFolder, stop_after: str | None = None, extension: Extension | None = None
 ) -> dict[str, Any] | None:
     """Returns the test metrics, or None if it was told to stop sooner. Raises Stopped on SIGTERM or Ctrl-C."""
-    sharding.log_devices(sharding.make_mesh(settings.mesh.fsdp))
-    version = sharding.on_lead(lambda: (extension.earlier if extension else run).began_in_version)
+    log_devices(sharding.make_mesh(settings.mesh.fsdp))
+    version = hosts.on_lead(lambda: (extension.earlier if extension else folder).began_in_version)
     settings = _as_begun(settings, version)
-    plan = make_plan(settings)
-    check_testable(plan.joint, plan.stories["test"])
-    can_score_endings(plan.joint, settings, plan.stories["dev"])
-    if plan.source.is_sample:
+    run = open_run(settings)
+    check_testable(run.spec, run.stories["test"])
+    can_score_endings(run.spec, settings, run.stories["dev"])
+    if run.source.is_sample:
         log.info(SAMPLE_NOTICE)
-    fingerprints = sharding.on_lead(lambda: input_fingerprints(plan, run))
+    fingerprints = hosts.on_lead(lambda: _input_fingerprints(run, folder))
     defaults = implied_settings(settings.model.family)
 
     def may_change(key: str) -> bool:
         """Until the model has a checkpoint, only what was prepared for it can be spoilt."""
-        shapes_endings = key.startswith("endings.") and run.has_endings_work
-        return is_harmless(key) or not (
-            run.has_joint_work or key == "model.family" or plan.joint.shapes_preparation(key) or shapes_endings
+        shapes_endings = key.startswith("endings.") and folder.has_endings_work
+        return may_change_on_resume(key) or not (
+            folder.has_joint_work or key == "model.family" or run.shapes_preparation(key) or shapes_endings
         )
 
     with ExitStack() as stack:
 
         def is_finished() -> bool:
             if extension:
-                extension.check(plan, fingerprints, run)
-            run.check(settings.flat(), defaults, fingerprints, may_change)
-            return run.is_finished
+                extension.check(run, fingerprints, folder)
+            folder.check(settings.flat(), defaults, fingerprints, may_change)
+            return folder.is_finished
 
         def enter() -> bool:
             # Checked before the lock too: in a bucket, a launch that will be refused must not displace the running one.
             if is_finished():
                 return True
-            stack.enter_context(run.lock())
+            stack.enter_context(folder.lock())
             if not is_finished():
-                require_same_tokenizer(plan, extension.earlier if extension else run)
-                run.write_record(settings.flat(), fingerprints, hub_revisions(settings), version)
+                _require_same_tokenizer(run, extension.earlier if extension else folder)
+                folder.write_record(settings.flat(), fingerprints, _hub_revisions(settings), version)
                 if extension:
-                    extension.begin(run)
-            return run.is_finished
+                    extension.begin(folder)
+            return folder.is_finished
 
-        if sharding.on_lead(enter):
-            log.info("%s is finished already.", run.root)
-            return storage.read_json(run.test / METRICS)
+        if hosts.on_lead(enter):
+            log.info("%s is finished already.", folder.root)
+            return storage.read_json(folder.test / METRICS)
         stack.enter_context(deferring_interrupts())
-        return _run_stages(plan, run, stop_after)
+        return _run_stages(run, folder, stop_after)
+
+
+def open_run(settings: Settings, *, estimate: bool = False) -> Run:
+    """Reads and checks all of a run's inputs, before any weights load."""
+    if settings.unread:
+        log.warning("%s does not read %s.", settings.model.family, ", ".join(settings.unread))
+    source = read_stories(settings.data.stories, as_in_version_2=settings.began_in_version_2)
+    run = run_type(settings.model.family)(settings, source)
+    for split in ("train", "test"):
+        if not run.stories[split]:
+            raise UserError(f"{source.name} has no {split} stories. Add more, or give a folder with its own splits.")
+    sizes = ", ".join(f"{len(run.stories[split]):,} for {split}" for split in SPLITS)
+    announce(f"{counted(len(source.split('all')))} from {source.name}, and took {sizes}", run.stories["train"][0])
+    run.check(estimate=estimate)
+    return run
+
+
+def run_type(family: str) -> type[Run]:
+    return CegRun if issubclass(family_named(family), CegFamily) else BaselineRun
 
 
 def _as_begun(settings: Settings, version: int) -> Settings:
@@ -78,23 +106,46 @@ def _as_begun(settings: Settings, version: int) -> Settings:
     return dataclasses.replace(settings.changed(former), began_in_version_2=version < 3)
 
 
-def _run_stages(plan: Plan, run: RunFolder, stop_after: str | None) -> dict[str, Any] | None:
-    plan.prepare(run, stop_after)
+def _run_stages(run: Run, folder: RunFolder, stop_after: str | None) -> dict[str, Any] | None:
+    run.prepare(folder, stop_after)
     if stop_after:
         return None
-    train_joint(plan, run)
+    run.train_joint(folder)
 
-    settings = plan.settings
+    settings = run.settings
     used = {
         "model": "../model",
         "data": settings.data.stories,
         "split": "test",
         "limit": settings.data.max_test_stories,
-        "sample": plan.source.is_sample,
+        "sample": run.source.is_sample,
         "dtype": settings.model.dtype,
         "precision": settings.model.precision,
         "events": "generated",
     }
-    params = load_params(run.model, plan.joint)
-    ways, scoring = {run.test: settings.decode}, Scoring(seen=load_seen(run.model))
-    return score_model(plan.joint, params, plan.stories["test"], ways, used, scoring)[0]
+    params = load_params(folder.model, run.spec)
+    decodings, scoring = {folder.test: settings.decode}, Scoring(seen=load_seen(folder.model))
+    return score_model(run.spec, params, run.stories["test"], decodings, used, scoring)[0]
+
+
+def _input_fingerprints(run: Run, folder: RunFolder) -> dict[str, str]:
+    """A finished run does not read again the files that its weights started from."""
+    names = run.settings.flat()
+    finished_with = folder.read_record()["settings"] if folder.is_finished and storage.exists(folder.record) else {}
+    starts = {key: read for key, read in run.starting_points().items() if names[key] != finished_with.get(key)}
+    return run.fingerprints() | {key: read() for key, read in starts.items()}
+
+
+def _hub_revisions(settings: Settings) -> dict[str, str]:
+    """Finds the commit behind each key that names a model on the hub."""
+    return {key: revision for key in MODEL_KEYS if (revision := cached_revision(settings.flat().get(key, "")))}
+
+
+def _require_same_tokenizer(run: Run, folder: RunFolder) -> None:
+    """Before format version 3 a run had no fingerprint of model.pretrained, but its saved models have the tokenizer."""
+    if run.settings.joint.init or "model.pretrained" not in run.starting_points():
+        return
+    for model in filter(storage.is_whole, folder.models):
+        saved, now = load_spec(model).tokenizer, run.spec.tokenizer
+        if (saved.checksum, saved.encode(["The end."])) != (now.checksum, now.encode(["The end."])):
+            raise UserError(f"model.pretrained has another tokenizer than {model} was trained with.")

@@ -9,13 +9,13 @@ from ceg_jax import storage
 from ceg_jax.batching.batches import total_steps
 from ceg_jax.data.fingerprints import fingerprint
 from ceg_jax.errors import UserError
-from ceg_jax.families.base import Plan
-from ceg_jax.families.saved import WEIGHTS, load_training, weights_fingerprint
-from ceg_jax.nn.tensors import read_weights
-from ceg_jax.pipeline.config import implied_settings, load_settings
-from ceg_jax.run_folder import EXTENDING_KEYS, EXTENDS, RunFolder, checkpoint_steps, earlier_runs
-from ceg_jax.settings import Settings, is_harmless
+from ceg_jax.family.run import Run
+from ceg_jax.family.saved import WEIGHTS, load_training, weights_fingerprint
+from ceg_jax.pipeline.config import implied_settings, settings_of
+from ceg_jax.settings import Settings, may_change_on_resume
 from ceg_jax.storage import Place
+from ceg_jax.storage.run_folder import EXTENDING_KEYS, EXTENDS, RunFolder, checkpoint_steps, earlier_runs
+from ceg_jax.storage.tensors import read_weights
 from ceg_jax.training.best import BestWeights
 from ceg_jax.training.history import LOG, Line, has_every_step, read_up_to, write_log
 
@@ -32,21 +32,23 @@ class Extension:
             raise UserError(f"{root} is not a run: it has no config.json. joint.init starts from a saved model.")
         if not storage.is_whole(self.earlier.model):
             raise UserError(f"{root} has not finished training. Run its own command again first.")
-        return load_settings("joint", self.earlier.read_record()["settings"] | dict(overrides))
+        return settings_of(self.earlier.read_record()["settings"] | dict(overrides))
 
-    def check(self, plan: Plan, fingerprints: dict[str, str], run: RunFolder) -> None:
-        earlier, settings = self.earlier, plan.settings
+    def check(self, run: Run, fingerprints: dict[str, str], new: RunFolder) -> None:
+        earlier, settings = self.earlier, run.settings
         for folder in (earlier.root, *earlier.parts, earlier.joint / "checkpoints"):
-            if _is_within(run.root, folder):
+            if _is_within(new.root, folder):
                 raise UserError(f"--extend leaves {earlier.root} as it is. Name a new --workdir outside it.")
-        if any(_is_within(earlier.root, part) for part in run.parts):
-            raise UserError(f"A run in {run.root} would write over {earlier.root}. Name a new --workdir.")
-        if run.has_joint_work:
-            if [extended["log"] for extended in earlier_runs(run.joint)[-1:]] != [self._identity()]:
-                raise UserError(f"{run.root} holds a run that does not extend {earlier.root}. Name a new --workdir.")
+        if any(_is_within(earlier.root, part) for part in new.parts):
+            raise UserError(f"A run in {new.root} would write over {earlier.root}. Name a new --workdir.")
+        if new.has_joint_work:
+            if [extended["log"] for extended in earlier_runs(new.joint)[-1:]] != [self._identity()]:
+                raise UserError(f"{new.root} holds a run that does not extend {earlier.root}. Name a new --workdir.")
             return
         found = earlier.differences(settings.flat(), implied_settings(settings.model.family), fingerprints)
-        if harmful := [text for key, text in found.items() if key not in EXTENDING_KEYS and not is_harmless(key)]:
+        if harmful := [
+            text for key, text in found.items() if key not in EXTENDING_KEYS and not may_change_on_resume(key)
+        ]:
             raise UserError(
                 f"This does not extend {earlier.root}: {'; '.join(harmful)}. Only {', '.join(EXTENDING_KEYS)} and the "
                 f"keys that change no result may differ. joint.init={earlier.model} starts anew from its weights."
@@ -58,39 +60,38 @@ class Extension:
                 f"joint.init={earlier.model} starts anew from its weights."
             )
         joint, done = settings.joint, self._steps()
-        if not training and plan.stories["dev"] and self.settings({}).joint.evals_per_epoch:
+        if not training and run.stories["dev"] and self.settings({}).joint.evals_per_epoch:
             lines = read_up_to(earlier.joint / LOG, done)
             if not has_every_step(lines, done) or "loss" in lines[-1]:
                 raise UserError(
                     f"{earlier.joint / LOG} is missing or has lost lines, and nothing else records that model's dev "
                     f"score. Put it back, or start anew from its weights with joint.init={earlier.model}."
                 )
-        if (steps := total_steps(len(plan.joint_stories), joint.batch_size, joint.epochs, joint.max_steps)) <= done:
+        if (steps := total_steps(len(run.trains_on("joint")), joint.batch_size, joint.epochs, joint.max_steps)) <= done:
             raise UserError(
                 f"{earlier.root} has trained for {done:,} steps, and these settings end at step {steps:,}. "
                 "Raise joint.epochs, and joint.max_steps if it is set: both count from that run's start."
             )
 
-    def begin(self, run: RunFolder) -> None:
+    def begin(self, new: RunFolder) -> None:
         """Copies what training needs. Each folder arrives whole or not at all, and the checkpoint's last."""
-        if run.has_joint_work:
+        if new.has_joint_work:
             return
         try:
-            self._copy_into(run)
+            self._copy_into(new)
         except OSError as error:
             raise UserError(
-                f"{self.earlier.root} could not be copied to {run.root} ({error.strerror or error}). "
+                f"{self.earlier.root} could not be copied to {new.root} ({error.strerror or error}). "
                 "Put that right, and run the same command again."
             ) from error
 
-    def _copy_into(self, run: RunFolder) -> None:
+    def _copy_into(self, new: RunFolder) -> None:
         earlier, steps, before = self.earlier, self._steps(), self.settings({}).flat()
-        prepared = (earlier.teacher / "model", run.teacher / "model"), (earlier.labelled, run.labelled)
-        for source, target in prepared:
+        for source, target in zip(earlier.prepared, new.prepared, strict=True):
             if storage.exists(source) and not storage.is_whole(target):
                 _copy(source, target)
-        storage.remove(run.joint)
-        with storage.new_folder(run.joint) as draft:
+        storage.remove(new.joint)
+        with storage.new_folder(new.joint) as draft:
             summary = {
                 "steps": steps,
                 "log": self._identity(),
@@ -102,7 +103,7 @@ class Extension:
             best = BestWeights(draft / "best", f"dev_{before['joint.select_by']}")
             if line := self._dev_line(lines):
                 best.save(line, read_weights(earlier.model / WEIGHTS))
-        _copy(*(folder.joint / "checkpoints" / str(steps) for folder in (earlier, run)))
+        _copy(*(folder.joint / "checkpoints" / str(steps) for folder in (earlier, new)))
 
     def _dev_line(self, lines: list[Line]) -> Line | None:
         """Of its saved model, if a dev pass chose it."""

@@ -8,16 +8,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from ceg_jax import locks, sharding, storage
+from ceg_jax import storage
 from ceg_jax.data.endings import GENERATION
 from ceg_jax.data.fingerprints import fingerprint, story_fingerprint
 from ceg_jax.data.likelihoods import LIKELIHOODS
 from ceg_jax.data.records import Story
-from ceg_jax.decoding.options import GIVEN_CHOICES, DecodeOptions
+from ceg_jax.devices import hosts
 from ceg_jax.evaluation.results import METRICS, PREDICTIONS
-from ceg_jax.families.base import Family
-from ceg_jax.families.saved import weights_fingerprint
-from ceg_jax.storage import Place
+from ceg_jax.family.base import Family
+from ceg_jax.family.saved import weights_fingerprint
+from ceg_jax.settings import GIVEN_CHOICES, DecodeOptions
+from ceg_jax.storage import Place, locks
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +29,16 @@ _ALSO_FOLDER = re.compile(rf"{_SETTING}(?:-{_SETTING})*")
 
 
 def draft_name(
-    model: Place, spec: Family, stories: Sequence[Story], ways: Mapping[str, DecodeOptions], events: str, *more: object
+    model: Place,
+    spec: Family,
+    stories: Sequence[Story],
+    decodings: Mapping[str, DecodeOptions],
+    events: str,
+    *more: object,
 ) -> str:
     """Named for all that shapes the endings, so that only the same work continues it."""
-    decoding = {way: dataclasses.replace(ways[way], batch_size=0) for way in ways}
-    weights = sharding.on_lead(lambda: weights_fingerprint(model))
+    decoding = {name: dataclasses.replace(decodings[name], batch_size=0) for name in decodings}
+    weights = hosts.on_lead(lambda: weights_fingerprint(model))
     shaping = [weights, repr((spec.describe(), spec.tokenizer.checksum, spec.compute, decoding, events, more))]
     if events in GIVEN_CHOICES:
         shaping.append(fingerprint((story.events, story.relations) for story in stories))
@@ -51,19 +57,19 @@ def default_folder(draft: str | None = None) -> Path:
             return folder
 
 
-def subfolder(folder: Place, way: str) -> Place:
+def subfolder(folder: Place, name: str) -> Place:
     """Of a way of decoding. The main one has no name."""
-    return folder / way if way else folder
+    return folder / name if name else folder
 
 
 def lock(folder: Place) -> AbstractContextManager[None]:
     return locks.lock(folder, f"Another command is writing {folder}. Wait for it, or choose another --output.")
 
 
-def finish(draft: Place, ways: Iterable[str]) -> None:
+def finish(draft: Place, decodings: Iterable[str]) -> None:
     """Moves a draft's results into the folder around it."""
-    for way in ways:
-        put_results(subfolder(draft.parent, way), _results_in(subfolder(draft, way)))
+    for name in decodings:
+        put_results(subfolder(draft.parent, name), _results_in(subfolder(draft, name)))
     storage.remove(draft)
 
 
@@ -72,8 +78,8 @@ def put_results(folder: Place, files: Mapping[str, bytes]) -> None:
     present, earlier = storage.names(folder), _results_in(folder)
     if any(content != files.get(name) for name, content in earlier.items()):
         aside = folder / next(name for n in itertools.count(1) if (name := f"replaced-{n}") not in present)
-        for way in [*filter(_ALSO_FOLDER.fullmatch, present), ""]:
-            _move_results(subfolder(folder, way), subfolder(aside, way))
+        for name in [*filter(_ALSO_FOLDER.fullmatch, present), ""]:
+            _move_results(subfolder(folder, name), subfolder(aside, name))
         log.warning("%s held other results. They are kept in %s.", folder, aside)
     for name in FILES:
         if name in files:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from ceg_jax import storage
 from ceg_jax.errors import UserError
-from ceg_jax.nn.tensors import Params, read_weights, write_weights
 from ceg_jax.storage import Place
+from ceg_jax.storage.tensors import Params, read_weights, write_weights
 from ceg_jax.training.history import LOG, Line
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from ceg_jax import runtime
-from ceg_jax.nn.compute import Compute
-from ceg_jax.nn.products import product
+from ceg_jax.devices import runtime
+from ceg_jax.nn.ops import einsum
+from ceg_jax.settings import Compute
 
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # a container's microseconds of CPU, and the period that they are for
 
@@ -30,7 +30,7 @@ def matmul_rates(compute: Compute, repeats: int, clock: Callable[[], float] = ti
     size = 2048 if jax.default_backend() == "cpu" else 8192
     entries = np.random.default_rng(0).standard_normal((size, size), np.float32)  # constants would run cooler
     matrix, options = jax.device_put(entries.astype(compute.dtype)), runtime.compiler_options(jax.default_backend())
-    multiply = jax.jit(lambda left, right: product("ij,jk->ik", left, right, compute), compiler_options=options)
+    multiply = jax.jit(lambda left, right: einsum("ij,jk->ik", left, right, compute), compiler_options=options)
     seconds = []
     for _ in range(repeats + 1):
         start = clock()

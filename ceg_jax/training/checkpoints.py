@@ -18,11 +18,13 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from ceg_jax import runtime, sharding, storage
+from ceg_jax import storage
+from ceg_jax.devices import hosts, runtime, sharding
 from ceg_jax.errors import UserError
-from ceg_jax.run_folder import checkpoint_steps
 from ceg_jax.storage import Place
-from ceg_jax.training.state import TrainState
+from ceg_jax.storage.claims import TakenOver
+from ceg_jax.storage.run_folder import checkpoint_steps
+from ceg_jax.training.step import TrainState
 
 log = logging.getLogger(__name__)
 logging.getLogger("absl").setLevel(logging.CRITICAL)  # orbax logs each failure at length; we report it once
@@ -55,14 +57,14 @@ class Checkpoints:
 
     def save(self, step: int, state: TrainState) -> None:
         whole = jax.tree.map(_for_lead, state)
-        sharding.on_lead(lambda: self._write(step, whole))
+        hosts.on_lead(lambda: self._write(step, whole))
 
     def restore(self, abstract: TrainState) -> TrainState | None:
         """The newest checkpoint that is not damaged. Newer ones are set aside, but only once it is restored."""
         causes: dict[int, str] = {}
-        for step in reversed(sharding.on_lead(self.steps)):
+        for step in reversed(hosts.on_lead(self.steps)):
             state, cause, is_damaged = self._fetch(step, abstract)
-            causes_by_host, damaged_by_host = zip(*sharding.gather((cause, is_damaged)), strict=True)
+            causes_by_host, damaged_by_host = zip(*hosts.gather((cause, is_damaged)), strict=True)
             if all(damaged_by_host):
                 causes[step] = cause
                 continue
@@ -74,7 +76,7 @@ class Checkpoints:
                         "the cause has passed, the same command continues. If it lasts, remove that folder."
                     )
             placed = jax.block_until_ready(sharding.place(state, jax.tree.map(lambda array: array.sharding, abstract)))
-            sharding.on_lead(lambda step=step: self._set_aside(causes, step))  # type: ignore[misc]
+            hosts.on_lead(lambda step=step: self._set_aside(causes, step))  # type: ignore[misc]
             return placed
         if causes:
             listed = "; ".join(f"step {step}: {cause}" for step, cause in causes.items())
@@ -106,7 +108,7 @@ class Checkpoints:
                 runtime.release_freed_memory()
                 for _ in self._read(draft, state):
                     pass
-        except storage.TakenOver:
+        except TakenOver:
             raise
         except Exception as error:  # tensorstore reports a full disk as a ValueError
             with suppress(UserError):
@@ -166,7 +168,7 @@ class Checkpoints:
 def _for_lead(array: jax.Array) -> Any:
     """Every host takes part in gathering an array, and the others then let go of it."""
     whole = sharding.to_host(array)
-    return whole if sharding.is_lead() else None
+    return whole if hosts.is_lead() else None
 
 
 @contextmanager

@@ -11,8 +11,8 @@ SPIKE = 10  # times the starting loss: a healthy run can pass through less, and 
 WORSE = 2  # times the starting loss: too much to end on
 
 
-class Watch:
-    """It reads lines of the log."""
+class DivergenceCheck:
+    """Compares each line of the log with the first."""
 
     def __init__(self, stage: str, first: Line | None) -> None:
         """`first` is an earlier launch's, so that a run that continues is held to the same limit."""

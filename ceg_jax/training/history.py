@@ -14,6 +14,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from ceg_jax import storage
 from ceg_jax.storage import Place
+from ceg_jax.storage.mirror import Mirror
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class History:
         if not has_every_step(lines, step):
             log.warning("%s has lost lines, so its curves have a gap.", folder / LOG)
         self._stack = ExitStack()
-        self._mirror = self._stack.enter_context(storage.Mirror(folder))
+        self._mirror = self._stack.enter_context(Mirror(folder))
         path = self._mirror.local / LOG
         write_log(path, lines)
         self.earlier_dev_lines = [line for line in lines if "loss" not in line]

@@ -9,21 +9,21 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from ceg_jax import runtime, sharding, storage
+from ceg_jax import storage
 from ceg_jax.batching.batches import Batches
+from ceg_jax.devices import hosts, runtime, sharding
 from ceg_jax.interrupts import Stopped, stop_requested
-from ceg_jax.nn.tensors import Params
 from ceg_jax.progress import progress
 from ceg_jax.storage import Place
+from ceg_jax.storage.mirror import Mirror
+from ceg_jax.storage.tensors import Params
 from ceg_jax.training.best import BestWeights
 from ceg_jax.training.checkpoints import Checkpoints
-from ceg_jax.training.divergence import Watch
+from ceg_jax.training.divergence import DivergenceCheck
 from ceg_jax.training.history import History, Line
-from ceg_jax.training.parts import placed_batches
-from ceg_jax.training.state import Recipe, TrainState, abstract_state, initial_state
-from ceg_jax.training.step import Outcome, Programs
+from ceg_jax.training.input import placed_batches
+from ceg_jax.training.step import Outcome, Stage
 
 log = logging.getLogger(__name__)
 
@@ -35,26 +35,10 @@ class DevResult(NamedTuple):
     texts: list[str]  # a few of the model's outputs, for TensorBoard
 
 
-@dataclass(frozen=True)
-class Job:
-    folder: Place
-    step: Any  # from `make_step`
-    param_shapes: Params
-    initial_params: Callable[[], Params]
-    batches: Batches
-    recipe: Recipe
-    mesh: Mesh
-    checkpoint_every: int
-    origin: Callable[[int], str]  # of an example, for messages
-    device_seconds: Callable[[Any], float]  # what a batch would take at the devices' matmul ceiling
-    evaluate: Callable[[Params], DevResult] | None = None
-    evals_per_epoch: int = 0
-    select_by: str = "bleu_1"
-    keeps_checkpoint: bool = True  # of the last step, from which the training can be extended
-    profile_steps: range = range(0)
-
-    def evaluates_at(self, step: int) -> bool:
-        return self.evaluate is not None and has_dev_pass(step, self.batches, self.evals_per_epoch)
+class DevPass(NamedTuple):
+    evaluate: Callable[[Params], DevResult]
+    per_epoch: int
+    select_by: str
 
 
 def has_dev_pass(step: int, batches: Batches, evals_per_epoch: int) -> bool:
@@ -78,21 +62,6 @@ class Trained(NamedTuple):
     dev: dict[str, float] | None
 
 
-def train(job: Job) -> Trained:
-    """Returns the weights with the best dev score, or the last ones if there is no dev pass."""
-    with ExitStack() as stack:
-        return _Training(job, stack).run()
-
-
-def tidy(job: Job) -> None:
-    """Once the model is saved, at most the last checkpoint is worth its disk."""
-    if job.keeps_checkpoint:
-        Checkpoints(job.folder / "checkpoints").prune(kept=1)
-    else:
-        storage.remove(job.folder / "checkpoints")
-    storage.remove(job.folder / "best")
-
-
 def _runs_ahead() -> bool:
     """An accelerator would idle while the host reads a step's loss, so there the next step is queued first."""
     return jax.default_backend() != "cpu"
@@ -108,47 +77,70 @@ def _line(step: int, outcome: Outcome) -> Line:
     }
 
 
-class _Training:
-    def __init__(self, job: Job, stack: ExitStack) -> None:
-        self.job = job
-        self.checkpoints = Checkpoints(job.folder / "checkpoints")
-        self.best = BestWeights(job.folder / "best", f"dev_{job.select_by}")
-        restored = self.checkpoints.restore(abstract_state(job.param_shapes, job.recipe, job.mesh))
-        self.state: TrainState = restored or initial_state(job.initial_params(), job.recipe, job.mesh)
+@dataclass
+class Trainer:
+    stage: Stage
+    folder: Place
+    origin: Callable[[int], str]  # names an example in messages
+    ideal_seconds: Callable[[Any], float]  # what a batch would take at the devices' matmul ceiling
+    dev: DevPass | None = None
+    keeps_checkpoint: bool = True  # of the last step, from which the training can be extended
+    profile_steps: range = range(0)
+
+    def train(self, initial_params: Callable[[], Params]) -> Trained:
+        """Returns the weights with the best dev score, or the last ones if there is no dev pass."""
+        with ExitStack() as stack:
+            self._open(initial_params, stack)
+            self._evaluate(self.saved_step)  # it may have stopped in the middle of a dev pass
+            self._run_steps()
+            return self._result()
+
+    def tidy(self) -> None:
+        """Once the model is saved, at most the last checkpoint is worth its disk."""
+        if self.keeps_checkpoint:
+            self.checkpoints.prune(kept=1)
+        else:
+            storage.remove(self.folder / "checkpoints")
+        storage.remove(self.folder / "best")
+
+    def _open(self, initial_params: Callable[[], Params], stack: ExitStack) -> None:
+        self.batches, name = self.stage.batches, self.folder.name
+        self.checkpoints = Checkpoints(self.folder / "checkpoints")
+        self.best = BestWeights(self.folder / "best", f"dev_{self.dev and self.dev.select_by}")
+        restored = self.checkpoints.restore(self.stage.abstract_state())
+        self.state = restored or self.stage.initial_state(initial_params())
         self.saved_step = int(self.state.step)
         if restored:
-            log.info("Continuing the %s model from step %d.", job.folder.name, self.saved_step)
+            log.info("Continuing the %s model from step %d.", name, self.saved_step)
 
         self.history: History | None = None  # on the lead host alone
 
         def open_history() -> tuple[list[Line], Line | None]:
-            self.history = History(job.folder, self.saved_step, self.best.lines())
+            self.history = History(self.folder, self.saved_step, self.best.lines())
             stack.callback(self.history.close)
             return self.best.candidates(self.history.earlier_dev_lines, self.saved_step), self.history.first_step
 
-        self.dev_lines, first_step = sharding.on_lead(open_history)
-        self.watch = Watch(job.folder.name, first_step)
-        self.advance = stack.enter_context(progress(job.folder.name, job.batches.steps, "steps", self.saved_step))
+        self.dev_lines, first_step = hosts.on_lead(open_history)
+        self.divergence = DivergenceCheck(name, first_step)
+        self.advance = stack.enter_context(progress(name, self.batches.steps, "steps", self.saved_step))
         self.profiler = stack.enter_context(ExitStack())
         self.clock = self.saved_at = time.perf_counter()
         self.asked_to_stop = self.asked_to_save = False
         self.ceiling_factor = 1.0
 
-    def run(self) -> Trained:
-        job = self.job
-        self._evaluate(self.saved_step)  # it may have stopped in the middle of a dev pass
-        update = Programs(job.step)
-        steps = range(self.saved_step + 1, job.batches.steps + 1)
-        batches, waiting = placed_batches(job.batches, steps, job.mesh, job.device_seconds), None
+    def _run_steps(self) -> None:
+        steps = range(self.saved_step + 1, self.batches.steps + 1)
+        batches, waiting = placed_batches(self.batches, steps, self.stage.mesh, self.ideal_seconds), None
         self.clock = time.perf_counter()
         for step in steps:
-            if job.profile_steps and step == job.profile_steps[0]:
-                traces = self.profiler.enter_context(storage.Mirror(job.folder))
+            if self.profile_steps and step == self.profile_steps[0]:
+                traces = self.profiler.enter_context(Mirror(self.folder))
                 self.profiler.enter_context(jax.profiler.trace(traces.local))
             asked_at = time.perf_counter()
             batch, ideal_seconds = next(batches)
             input_wait = time.perf_counter() - asked_at
-            self.state, outcome = update(self.state, batch, self._requests())
+            is_due = time.perf_counter() - self.saved_at > SECONDS_BETWEEN_CHECKPOINTS
+            self.state, outcome = self.stage.update(self.state, batch, self.stage.requests(stop_requested(), is_due))
             if waiting:
                 self._record(waiting)
             waiting = _Launched(step, outcome, ideal_seconds, input_wait)
@@ -157,28 +149,25 @@ class _Training:
                 waiting = None
                 self._pause(step)
 
-        best = self.best.step(self.dev_lines)
+    def _result(self) -> Trained:
+        best, steps = self.best.step(self.dev_lines), self.batches.steps
         last = jax.tree.map(np.array, sharding.to_host(self.state.params)) if best is None else {}
         # A loss shows the update before it, so the last update takes one more step, whose state is thrown away.
-        [(batch, _)] = placed_batches(job.batches, range(job.batches.steps, steps.stop), job.mesh, job.device_seconds)
-        outcome = update(self.state, batch, self._requests())[1]
+        [(batch, _)] = placed_batches(self.batches, range(steps, steps + 1), self.stage.mesh, self.ideal_seconds)
+        outcome = self.stage.update(self.state, batch)[1]
         del self.state
-        self.watch.check_end(_line(job.batches.steps, outcome))
-        if best is None:
-            return Trained(last, job.batches.steps, None)
-        log.info("The best dev %s was at step %d.", job.select_by.replace("bleu_", "BLEU-"), best)
+        self.divergence.check_end(_line(steps, outcome))
+        if best is None or not self.dev:
+            return Trained(last, steps, None)
+        log.info("The best dev %s was at step %d.", self.dev.select_by.replace("bleu_", "BLEU-"), best)
         line = next(line for line in self.dev_lines if line["step"] == best)
         scores = {key.removeprefix("dev_"): score for key, score in line.items() if key != "step"}
         return Trained(self.best.load(best), best, scores)
 
-    def _requests(self) -> jax.Array:
-        flags = [stop_requested(), time.perf_counter() - self.saved_at > SECONDS_BETWEEN_CHECKPOINTS]
-        return sharding.place_by_pack(np.tile(np.array(flags, np.int32), (self.job.mesh.size, 1)), self.job.mesh)
-
     def _record(self, launched: _Launched) -> None:
-        outcome, stories = jax.device_get(launched.outcome), self.job.batches.stories(launched.step)
+        outcome, stories = jax.device_get(launched.outcome), self.batches.stories(launched.step)
         line = _line(launched.step, outcome)
-        self.watch.check_step(line, map(self.job.origin, stories))
+        self.divergence.check_step(line, map(self.origin, stories))
         seconds = time.perf_counter() - self.clock
         self.clock += seconds
         # One host can act on its own signal at once; several must wait until a step has told them all.
@@ -201,17 +190,22 @@ class _Training:
             f"{line['utilisation']:.0%} utilisation, {launched.input_wait / seconds:.0%} waiting for input",
         )
 
+    def _evaluates_at(self, step: int) -> bool:
+        return self.dev is not None and has_dev_pass(step, self.batches, self.dev.per_epoch)
+
     def _saves_at(self, step: int) -> bool:
-        last = self.job.batches.steps
-        scheduled = self.job.keeps_checkpoint if step == last else step % (self.job.checkpoint_every or last) == 0
+        last = self.batches.steps
+        scheduled = (
+            self.keeps_checkpoint if step == last else step % (self.stage.settings.checkpoint_every or last) == 0
+        )
         return scheduled or self.asked_to_stop or self.asked_to_save
 
     def _pauses_at(self, step: int) -> bool:
-        ends = step in (self.job.batches.steps, self.job.profile_steps.stop - 1)
-        return ends or self._saves_at(step) or self.job.evaluates_at(step)
+        ends = step in (self.batches.steps, self.profile_steps.stop - 1)
+        return ends or self._saves_at(step) or self._evaluates_at(step)
 
     def _pause(self, step: int) -> None:
-        if step + 1 == self.job.profile_steps.stop:
+        if step + 1 == self.profile_steps.stop:
             self.profiler.close()
         if self._saves_at(step):
             self._save(step)
@@ -228,19 +222,19 @@ class _Training:
     def _save(self, step: int) -> None:
         if step == self.saved_step:
             return
-        sharding.on_lead(lambda: self.history.sync() if self.history else None)
+        hosts.on_lead(lambda: self.history.sync() if self.history else None)
         self.checkpoints.save(step, self.state)
         runtime.release_freed_memory()
         self.saved_step, self.saved_at, self.asked_to_save = step, time.perf_counter(), False
 
     def _evaluate(self, step: int) -> None:
         done = bool(self.dev_lines) and self.dev_lines[-1]["step"] == step
-        if not self.job.evaluate or not self.job.evaluates_at(step) or done:
+        if not self.dev or not self._evaluates_at(step) or done:
             return
-        scores, texts = self.job.evaluate(self.state.params)
+        scores, texts = self.dev.evaluate(self.state.params)
         line = {"step": step} | {f"dev_{key}": value for key, value in scores.items()}
         self.dev_lines.append(line)
-        bleu = self.job.select_by.replace("loss", "bleu_1")
+        bleu = self.dev.select_by.replace("loss", "bleu_1")
         loss = f", with a loss of {scores['loss']:.3f}" if "loss" in scores else ""
         log.info("Dev BLEU-%s at step %d: %.2f%s", bleu[-1], step, scores[bleu], loss)
         params = sharding.to_host(self.state.params) if self.best.step(self.dev_lines) == step else None
@@ -255,4 +249,4 @@ class _Training:
             self.history.sync()
             self.best.prune(self.dev_lines, self.checkpoints.steps())
 
-        sharding.on_lead(write)
+        hosts.on_lead(write)

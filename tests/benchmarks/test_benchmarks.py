@@ -25,7 +25,7 @@ def benchmark(name, *flags, devices=1):
 def test_the_tuned_peer_computes_the_twins_losses_and_both_decode():
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     from benchmarks import peers
-    from ceg_jax.families.ceg.pytorch.twin import Twin, mean_losses
+    from ceg_jax.ceg.pytorch.twin import Twin, mean_losses
 
     config = vars(workload.SIZES["tiny"]) | {"init_std": 0.3}
     twin = Twin(transformers.BartConfig(**config, attn_implementation="eager"), "states").eval()

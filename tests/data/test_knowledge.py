@@ -5,10 +5,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from ceg_jax.data.answer_key import KeyItem, read_answer_key
-from ceg_jax.data.knowledge import read_knowledge, without_stories
-from ceg_jax.data.records import KnowledgeRow, Relation, Statement, Story
-from ceg_jax.data.relations import PAPER_RELATIONS
+from ceg_jax.ceg.answer_key import KeyItem, read_answer_key
+from ceg_jax.ceg.knowledge import KnowledgeRow, Statement, read_knowledge, without_stories
+from ceg_jax.ceg.relations import PAPER_RELATIONS
+from ceg_jax.data.records import Relation, Story
 from ceg_jax.data.stories import read_stories
 from ceg_jax.errors import UserError
 

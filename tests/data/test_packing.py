@@ -12,11 +12,10 @@ from ceg_jax import UserError
 from ceg_jax.batching.batches import Batches, Division
 from ceg_jax.batching.packing import NOTHING, fill_rows
 from ceg_jax.batching.ragged import Ragged
+from ceg_jax.ceg.batch import EventPacker
+from ceg_jax.ceg.examples import BartTokenizer, Examples, Question, Text, tokenise
+from ceg_jax.ceg.relations import PAPER_RELATIONS
 from ceg_jax.data.records import Relation
-from ceg_jax.data.relations import PAPER_RELATIONS
-from ceg_jax.families.ceg.examples import Examples, Question, Text, tokenise
-from ceg_jax.families.ceg.packer import EventPacker
-from ceg_jax.families.ceg.tokens import BartTokenizer
 from tests import tiny
 
 TOKENIZER = tiny.tokenizer()
@@ -65,8 +64,8 @@ def test_a_batch_unpacks_to_its_stories_however_it_is_divided(stories, devices, 
                 strict=True,
             )
         )
-        for sequence in set(layout.sequences) - {NOTHING}:
-            slots = np.flatnonzero(layout.sequences == sequence)
+        for sequence in set(layout.segment_ids) - {NOTHING}:
+            slots = np.flatnonzero(layout.segment_ids == sequence)
             assert layout.positions[slots].tolist() == list(range(len(slots)))
             context = batch.context.ids[pack][batch.context.layout.stories[pack] == layout.stories[slots[0]]]
             found[tuple(ids[slots])] = (context.tolist(), [labels.get(slot) for slot in slots])

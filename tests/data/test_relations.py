@@ -1,7 +1,7 @@
 import pytest
 
+from ceg_jax.ceg.relations import PAPER_RELATIONS, keep_types, read_relations
 from ceg_jax.data.records import Relation
-from ceg_jax.data.relations import PAPER_RELATIONS, keep_types, read_relations
 from ceg_jax.errors import UserError
 
 

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ceg_jax.data.labels import PAPER_NAMES, events_for
+from ceg_jax.ceg.relations import events_for
+from ceg_jax.data.labels import PAPER_NAMES
 from ceg_jax.data.records import Story
 from ceg_jax.data.stories import read_stories, story_from_text
 from ceg_jax.data.story_files import release_line

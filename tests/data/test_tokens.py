@@ -6,11 +6,10 @@ import json
 import pytest
 import tokenizers
 
+from ceg_jax.ceg.examples import EOS, BartTokenizer
 from ceg_jax.data.records import Story
 from ceg_jax.errors import UserError
-from ceg_jax.families.ceg import texts
-from ceg_jax.families.ceg.tokens import EOS, BartTokenizer
-from ceg_jax.families.saved import load_spec, save_model
+from ceg_jax.family.saved import load_spec, save_model
 from tests import tiny
 
 TEXT = "Then [MALE] met [MALE]."
@@ -55,7 +54,7 @@ def test_a_saved_model_keeps_the_tokens_that_it_was_trained_on(backend, tmp_path
 
 def test_a_prompt_keeps_an_added_token_whole_at_the_end_of_its_sentence(backend, tmp_path):
     spec = spec_with(tmp_path, backend.get_vocab_size())
-    prompts = texts.examples_of([texts.for_generation(Story(("Al met [MALE].",)), spec)], spec).events
+    prompts = spec.preprocessor.tokenise([spec.preprocessor.for_generation(Story(("Al met [MALE].",)))]).events
     assert spec.tokenizer.decode([prompts[0].tolist()]) == ["before Al met [MALE] they want"]
 
 
@@ -70,9 +69,9 @@ def test_a_prompt_keeps_an_added_token_whole_at_the_end_of_its_sentence(backend,
 def test_a_token_without_a_row_is_named_only_when_it_is_used(backend, tmp_path, story, place):
     rows = backend.token_to_id("[MALE]")
     spec = spec_with(tmp_path, rows)
-    texts.check_fit(texts.for_training(tiny.STORIES, spec), spec)
+    spec.examples(tiny.STORIES)
     with pytest.raises(UserError, match=rf"{rows} rows, and none for the token '\[MALE\]' .* {place} at row 5"):
-        texts.check_fit(texts.for_training([*tiny.STORIES, dataclasses.replace(story, origin="row 5")], spec), spec)
+        spec.examples([*tiny.STORIES, dataclasses.replace(story, origin="row 5")])
 
 
 def test_training_and_generating_name_a_token_without_a_row(ceg, world, tmp_path):

@@ -7,9 +7,10 @@ import pytest
 
 from ceg_jax import Model, Story, UserError, load_model
 from ceg_jax.batching.ragged import Ragged
-from ceg_jax.decoding.options import DecodeOptions
-from ceg_jax.families.ceg.model import CEG
-from ceg_jax.families.generation import Generator
+from ceg_jax.ceg.family import with_events
+from ceg_jax.ceg.model import CEG
+from ceg_jax.family.generation import Generator
+from ceg_jax.settings import DecodeOptions
 from tests import tiny
 
 OPTIONS = DecodeOptions(max_new_tokens=12)
@@ -26,9 +27,9 @@ def generate(model, stories, events, **options):
 
 
 def likelihoods(spec, params, stories, choice):
-    cued = spec.with_events(stories, choice, OPTIONS)
-    found = Generator(spec, params, OPTIONS, len(cued)).likelihoods([(story, [story.ending]) for story in cued])
-    return [score for [(score, _)] in found]
+    given = with_events(spec, stories, choice, OPTIONS)
+    found = Generator(spec, params, OPTIONS, len(given)).likelihoods([(story, [story.ending]) for story in given])
+    return [-only.nats for [only] in found]
 
 
 @pytest.mark.parametrize("memory", ["states", "text", "none"])
@@ -66,9 +67,9 @@ def test_events_that_were_cut_off_are_read_as_they_were_written(model):
     stories = [dataclasses.replace(story, events=found.events) for story, found in zip(BARE, own, strict=True)]
     scores = []
     for choice in ("generated", "given"):
-        cued = model._spec.with_events(stories, choice, short := DecodeOptions(max_new_tokens=1))
-        found = Generator(model._spec, model.params, short, 4).likelihoods([(s, [s.ending]) for s in cued])
-        scores.append([score for [(score, _)] in found])
+        given = with_events(model._spec, stories, choice, short := DecodeOptions(max_new_tokens=1))
+        found = Generator(model._spec, model.params, short, 4).likelihoods([(s, [s.ending]) for s in given])
+        scores.append([-only.nats for [only] in found])
     assert scores[1] == pytest.approx(scores[0], abs=1e-6)
 
 

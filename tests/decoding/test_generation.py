@@ -5,17 +5,15 @@ import jax
 import numpy as np
 import pytest
 
-from ceg_jax import Story, load_model, sharding
-from ceg_jax.batching.batches import Division
+from ceg_jax import Story, load_model
+from ceg_jax.batching.batches import Division, Shape
 from ceg_jax.batching.ragged import Ragged
-from ceg_jax.decoding.devices import Devices
-from ceg_jax.decoding.options import DecodeOptions
-from ceg_jax.families.ceg import texts
-from ceg_jax.families.ceg.decoding.writer import TokenWriter
-from ceg_jax.families.ceg.examples import Examples
-from ceg_jax.families.ceg.model import CEG
-from ceg_jax.families.ceg.packer import EventPacker
-from ceg_jax.families.ceg.shapes import Shape
+from ceg_jax.ceg.batch import EventPacker
+from ceg_jax.ceg.examples import Examples
+from ceg_jax.ceg.model import CEG
+from ceg_jax.decoding.writer import Devices
+from ceg_jax.devices import sharding
+from ceg_jax.settings import DecodeOptions
 from tests import tiny
 
 CAP = 12
@@ -43,15 +41,15 @@ def test_decoding_with_the_cache_equals_decoding_without_it(memory):
             written.append(choose(start + written))
         return written
 
-    examples = texts.examples_of([texts.for_generation(story, spec) for story in UNSEEN], spec)
-    writer = TokenWriter(spec.config, Devices(params, sharding.local_mesh()), DecodeOptions(max_new_tokens=CAP), 4)
-    reading = writer.write_events(examples)
-    endings = writer.write_endings(reading, writer.remember(reading))
+    examples = spec.preprocessor.tokenise([spec.preprocessor.for_generation(story) for story in UNSEEN])
+    writer = spec.writer(Devices(params, sharding.local_mesh()), DecodeOptions(max_new_tokens=CAP), 4)
+    inference = writer.write_events(examples)
+    endings = writer.write_endings(inference, DecodeOptions())
 
     context, lengths = examples.contexts[1].tolist(), examples.prompt_lengths[6:9]
     prompts = [examples.events[number].tolist() for number in range(6, 9)]
     events = [greedy(p, lambda so_far: next_token(context, [so_far], np.array([2]), [2], 0)) for p in prompts]
-    assert reading.events[6:9] == events
+    assert inference.events[6:9] == events
     fed = [prompt + (event if memory == "text" else event[:-1]) for prompt, event in zip(prompts, events, strict=True)]
     assert endings[1] == [greedy([2, 0], lambda so_far: next_token(context, fed, lengths, so_far, 1))]
 
@@ -82,7 +80,7 @@ def test_samples_depend_on_the_seed_and_not_on_the_neighbours(model):
 
 def test_an_event_stops_at_the_end_of_the_position_table():
     spec = tiny.spec(teacher=True, max_position_embeddings=16)
-    examples = texts.examples_of([texts.for_generation(tiny.STORIES[2], spec)], spec)
-    writer = TokenWriter(spec.config, Devices(tiny.params(spec.config), sharding.local_mesh()), DecodeOptions(), 1)
+    examples = spec.preprocessor.tokenise([spec.preprocessor.for_generation(tiny.STORIES[2])])
+    writer = spec.writer(Devices(tiny.params(spec.config), sharding.local_mesh()), DecodeOptions(), 1)
     fed = examples.prompt_lengths + [len(event) - 1 for event in writer.write_events(examples).events]
     assert fed.tolist() == [16, 16, 16]

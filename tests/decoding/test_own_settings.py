@@ -89,11 +89,6 @@ def test_a_model_of_an_earlier_format_takes_its_runs_settings_while_it_lies_in_t
         assert used["decode"]["max_new_tokens"] == tokens
 
 
-def test_a_teacher_decodes_as_it_labelled(model_with):
-    model = load_model(model_with({"decode.event_beams": 2, "decode.release_positions": True}, "teacher/model"))
-    assert (model._options.max_new_tokens, model._options.event_beams, model._options.release_positions) == (12, 1, 0)
-
-
 @pytest.mark.parametrize("settings", [{"decode.beams": "many"}, {"model.dtype": "float8"}])
 def test_a_damaged_record_is_named(model_with, settings):
     with pytest.raises(UserError, match="copy has a damaged record"):

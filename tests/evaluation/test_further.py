@@ -13,7 +13,7 @@ import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 
 from ceg_jax import load_model, score_endings
-from ceg_jax.families.ceg.tokens import BOS, EOS
+from ceg_jax.ceg.examples import BOS, EOS
 from tests import tiny
 from tests.evaluation.test_metrics import last_column, sentences
 
@@ -53,8 +53,8 @@ def test_each_goes_through_compare_with_several_references(ceg, write_output):
     good[::2] = further[::2]
     write_output("good", good, targets=targets)
     write_output("poor", sentences(40, 4), targets=targets)
-    Path("further.txt").write_text("\n".join(further))
-    flags = ["--metrics=ROUGE-L,chrF,sacrebleu", "--references=further.txt"]
+    Path("extra_metrics.txt").write_text("\n".join(further))
+    flags = ["--metrics=ROUGE-L,chrF,sacrebleu", "--references=extra_metrics.txt"]
     rows = rows_of(ceg("compare", "poor", "good", *flags, "--format=csv"))
     for key, expected in by_the_libraries(good, [targets, further]).items():
         score, low, high, p = (float(rows["good"][key + part]) for part in ("", "_low", "_high", "_p"))
@@ -68,12 +68,12 @@ def test_each_goes_through_compare_with_several_references(ceg, write_output):
 
 def test_a_reference_may_be_left_empty_but_not_out(ceg, write_output):
     write_output("a", ["It sang", "It slept", "It ate"])
-    Path("further.txt").write_text("It sang\n\nIt ate\n")
-    result = ceg("compare", "a", "--metrics=rouge_l", "--references=further.txt", "--format=csv")
+    Path("extra_metrics.txt").write_text("It sang\n\nIt ate\n")
+    result = ceg("compare", "a", "--metrics=rouge_l", "--references=extra_metrics.txt", "--format=csv")
     assert float(rows_of(result)["a"]["rouge_l"]) == pytest.approx((100 + 100 / 3 + 100) / 3, abs=1e-4)
     assert "empty" not in result.err
-    Path("further.txt").write_text("It sang\nIt ate\n")
-    assert "2 endings for 3 stories" in ceg("compare", "a", "--references=further.txt", status=2).err
+    Path("extra_metrics.txt").write_text("It sang\nIt ate\n")
+    assert "2 endings for 3 stories" in ceg("compare", "a", "--references=extra_metrics.txt", status=2).err
 
 
 def test_the_api_takes_several_references():

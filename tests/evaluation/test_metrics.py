@@ -7,9 +7,9 @@ import random
 import pytest
 from sacrebleu.metrics import BLEU
 
+from ceg_jax.ceg.answer_key import event_bleu
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.consensus import minimum_bayes_risk
-from ceg_jax.evaluation.event_scores import event_bleu
 from ceg_jax.evaluation.metrics import score_endings
 
 WORDS = ["owl", "fox", "ran", "sat", "home", "far"]

@@ -1,7 +1,6 @@
 """`ceg check` passes on a sound machine, and notices faults that are put into one side."""
 
 import dataclasses
-import functools
 import os
 import subprocess
 import sys
@@ -9,9 +8,11 @@ import sys
 import jax
 import pytest
 
-from ceg_jax.experiments import agreement, checking
-from ceg_jax.experiments.agreement import Agreement, Comparison
+from ceg_jax.family.run import make_stage
+from ceg_jax.hardware import agreement, checking
+from ceg_jax.hardware.agreement import Agreement, Comparison
 from ceg_jax.training.checkpoints import Checkpoints
+from tests import tiny
 from tests.processes import ROOT
 
 WITH_A_SMALL_BART = """
@@ -51,20 +52,25 @@ def test_a_wrong_gradient_a_wrong_decoder_and_a_wrong_restore_are_noticed(monkey
         return jax.tree.map(lambda array: array * factor, params)
 
     # Only the devices' side has a micro-batch of several stories, and only it decodes them in order.
-    loss, writer_on, restore = agreement.Setup.loss, agreement.writer_on, Checkpoints.restore
+    writer_on, restore = agreement.writer_on, Checkpoints.restore
 
-    def with_a_steeper_gradient(setup):
+    def with_a_steeper_gradient(*arguments):
+        stage = make_stage(*arguments)
+
         def steeper(params, *rest):
-            return loss(setup, jax.tree.map(lambda x: x + 0.01 * (x - jax.lax.stop_gradient(x)), params), *rest)
+            return stage.model.loss(jax.tree.map(lambda x: x + 0.01 * (x - jax.lax.stop_gradient(x)), params), *rest)
 
-        return steeper if setup.stage.micro_batch_size > 1 else functools.partial(loss, setup)
+        is_the_devices = stage.settings.micro_batch_size > 1
+        return (
+            dataclasses.replace(stage, model=tiny.Toy(steeper, stage.model.param_shapes())) if is_the_devices else stage
+        )
 
     def restore_badly(*arguments):
         state = restore(*arguments)
         return dataclasses.replace(state, params=scaled(state.params, 1 + 1e-6))
 
     factors = iter([1.02, 1])
-    monkeypatch.setattr(agreement.Setup, "loss", property(with_a_steeper_gradient))
+    monkeypatch.setattr(agreement, "make_stage", with_a_steeper_gradient)
     monkeypatch.setattr(agreement, "writer_on", lambda m, c, p, *rest: writer_on(m, c, scaled(p, next(factors)), *rest))
     monkeypatch.setattr(Checkpoints, "restore", restore_badly)
     machine = Agreement()

@@ -9,10 +9,10 @@ import sys
 import jax
 import pytest
 
-from ceg_jax.experiments import gpu_compiler, machine
-from ceg_jax.experiments.roofline import Rates
-from ceg_jax.families.ceg.decoding.writer import TokenWriter
-from ceg_jax.families.ceg.flops import training_flops
+from ceg_jax.ceg.batch import training_flops
+from ceg_jax.ceg.writer import CegWriter
+from ceg_jax.hardware import gpu_compiler, machine
+from ceg_jax.hardware.roofline import Rates
 from tests import tiny
 
 
@@ -56,9 +56,9 @@ def test_unlabelled_stories_are_planned_through_every_stage(ceg, plan, world, tm
     short |= {"decode.batch_size": 3}
     stages, _ = plan("teacher,labelling,joint,decoding", short)
 
-    write_events, batches = TokenWriter.write_events, []
+    write_events, batches = CegWriter.write_events, []
     monkeypatch.setattr(
-        TokenWriter, "write_events", lambda w, *a: batches.append(w._config.teacher) or write_events(w, *a)
+        CegWriter, "write_events", lambda w, *a: batches.append(w._config.teacher) or write_events(w, *a)
     )
     assert ceg(*world.train(tmp_path / "run", short))[0] == 0
     steps = {
@@ -77,7 +77,7 @@ def test_a_stage_that_does_not_fit_names_a_setting_with_which_it_does(plan, monk
     sample = {"data.stories": "sample", "data.knowledge": "", "model.relations": "", "joint.batch_size": 8}
     sample |= {"joint.max_steps": 2, "data.max_test_stories": 8}
     bart = dataclasses.replace(tiny.BART, max_position_embeddings=512)
-    monkeypatch.setattr("ceg_jax.families.ceg.pretrained._read_config", lambda *_: bart)
+    monkeypatch.setattr("ceg_jax.ceg.pretrained._read_config", lambda *_: bart)
     needed, present = plan(stage, sample | {key: 8})[0][stage]["peak_bytes"], machine.Machine.present
     monkeypatch.setattr(
         machine.Machine, "present", lambda *a: dataclasses.replace(present(*a), usable_bytes=needed * 0.7)

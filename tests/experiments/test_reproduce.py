@@ -9,10 +9,10 @@ import pytest
 
 from ceg_jax import UserError
 from ceg_jax.cli import launching, main
-from ceg_jax.experiments import machine
 from ceg_jax.experiments.paper_tables import write_results
 from ceg_jax.experiments.reproduction import PAPER, plan_reproduction
-from ceg_jax.experiments.roofline import Rates
+from ceg_jax.hardware import machine
+from ceg_jax.hardware.roofline import Rates
 from tests import tiny
 
 

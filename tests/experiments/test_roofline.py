@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from ceg_jax.decoding import search
-from ceg_jax.experiments.decoding_cost import search_trips
-from ceg_jax.experiments.roofline import LAUNCH_SECONDS, Rates, kernels, least_seconds
+from ceg_jax.hardware.costs import search_trips
+from ceg_jax.hardware.roofline import LAUNCH_SECONDS, Rates, kernels, least_seconds
 
 PROGRAM = """HloModule jit_step, is_scheduled=true, num_partitions=8
 

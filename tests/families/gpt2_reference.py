@@ -5,9 +5,9 @@ import numpy as np
 import torch
 import transformers
 
-from ceg_jax import sharding
-from ceg_jax.decoding.devices import Devices
-from ceg_jax.families.gpt2.family import Gpt2Family
+from ceg_jax.baselines.gpt2.family import Gpt2Family
+from ceg_jax.decoding.writer import Devices
+from ceg_jax.devices import sharding
 
 
 class Pair:
@@ -15,7 +15,7 @@ class Pair:
 
     def __init__(self, name):
         self.spec = Gpt2Family.create(Gpt2Family.Options(str(name), "causal"), [])
-        self.params = self.spec.initial_params(None, None)
+        self.params = self.spec.initial_params(44)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         self.model = transformers.GPT2LMHeadModel.from_pretrained(name).eval()
         self.start, rows = self.model.config.vocab_size, self.model.transformer.wte.weight.data
@@ -48,4 +48,4 @@ class Pair:
                 pad_token_id=self.start + 1,
             )[0, prompt["input_ids"].shape[1] :]
             theirs.append(self.tokenizer.decode(written, skip_special_tokens=True).strip())
-        return [draft.endings[0] for draft in writer.write(stories, [options])[0]], theirs
+        return [only.ending for [only], _ in writer.write(stories, [options])], theirs

@@ -5,18 +5,18 @@ import zlib
 import jax
 import numpy as np
 
-from ceg_jax import sharding
-from ceg_jax.decoding.devices import Devices
-from ceg_jax.decoding.options import DecodeOptions
+from ceg_jax.decoding.writer import Devices
+from ceg_jax.devices import sharding
 from ceg_jax.pipeline.config import load_settings
-from ceg_jax.pipeline.plan import make_plan
+from ceg_jax.pipeline.experiment import open_run
+from ceg_jax.settings import DecodeOptions
 from tests import tiny
 
 
 def spec_of(config, world, changes):
     graph = {} if config.startswith("tcvae") else {"data.graph": world.root / "graph.txt"}
     stories = {"data.stories": world.root / "stories", "data.exclude_eval_stories": False}
-    return make_plan(load_settings(config, stories | graph | changes)).joint
+    return open_run(load_settings(config, stories | graph | changes)).spec
 
 
 def weights_of(spec, scale=0.3):
@@ -36,11 +36,11 @@ def writer_of(spec, params):
 
 
 def endings_of(spec, params, **options):
-    [drafts] = writer_of(spec, params).write(tiny.STORIES, [DecodeOptions(max_new_tokens=8, **options)])
-    return [draft.endings[0] for draft in drafts]
+    decoded = writer_of(spec, params).write(tiny.STORIES, [DecodeOptions(max_new_tokens=8, **options)])
+    return [(only.samples or [only.ending])[0] for [only], _ in decoded]
 
 
 def likelihood_of(spec, params):
     """The endings' nats by the search's step function."""
     scores = writer_of(spec, params).likelihoods([(story, [story.ending]) for story in tiny.STORIES])
-    return -sum(score for [(score, _)] in scores)
+    return sum(only.nats for [only] in scores)

@@ -7,11 +7,12 @@ import jax
 import numpy as np
 import pytest
 
-from ceg_jax import UserError, sharding
-from ceg_jax.decoding.devices import Devices
-from ceg_jax.decoding.options import DecodeOptions
-from ceg_jax.families.gpt2.family import Gpt2Family
-from ceg_jax.families.seq2seq.family import Seq2SeqFamily
+from ceg_jax import UserError
+from ceg_jax.baselines.gpt2.family import Gpt2Family
+from ceg_jax.baselines.seq2seq.family import Seq2SeqFamily
+from ceg_jax.decoding.writer import Devices
+from ceg_jax.devices import sharding
+from ceg_jax.settings import DecodeOptions
 from tests import tiny
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -88,8 +89,9 @@ def test_the_likelihood_that_cloze_uses_is_the_training_loss(pair, name):
         spec = Seq2SeqFamily.create(Seq2SeqFamily.Options(word_width=8, width=16), tiny.STORIES)
         params = jax.tree.map(lambda array: 4 * array, spec.init(jax.random.key(0)))
     writer = spec.writer(Devices(params, sharding.local_mesh()), DecodeOptions(), 4)
-    scores = np.array(writer.likelihoods([(story, [story.ending]) for story in tiny.STORIES])).sum(axis=(0, 1))
-    assert -scores[0] / scores[1] == pytest.approx(float(mean_loss(spec, params)), abs=1e-5)
+    scores = writer.likelihoods([(story, [story.ending]) for story in tiny.STORIES])
+    nats, tokens = np.sum([(only.nats, only.tokens) for [only] in scores], axis=0)
+    assert nats / tokens == pytest.approx(float(mean_loss(spec, params)), abs=1e-5)
 
 
 def test_a_gpt2_that_computes_otherwise_is_refused(tmp_path):

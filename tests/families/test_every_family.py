@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from ceg_jax import Story, UserError, load_model
-from ceg_jax.experiments import machine
-from ceg_jax.experiments.roofline import Rates
-from ceg_jax.families.saved import load_spec
-from ceg_jax.pipeline.testing import mean_losses
+from ceg_jax.family.saved import load_spec
+from ceg_jax.hardware import machine
+from ceg_jax.hardware.roofline import Rates
+from ceg_jax.pipeline.scoring import mean_losses
 from tests import tiny
 from tests.processes import finish, on_two_hosts, start
 

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from ceg_jax import Story
+from ceg_jax.baselines.grf import subgraphs
+from ceg_jax.baselines.grf.concepts import concept_graph
+from ceg_jax.baselines.grf.model import Reasoner
+from ceg_jax.baselines.grf.subgraphs import SOURCE, TARGET, Concepts
 from ceg_jax.data.graphs import read_graph
-from ceg_jax.families.grf import subgraphs
-from ceg_jax.families.grf.concepts import concept_graph
-from ceg_jax.families.grf.model import Reasoner
-from ceg_jax.families.grf.subgraphs import SOURCE, TARGET, Concepts
-from ceg_jax.families.saved import load_params, load_spec
+from ceg_jax.family.saved import load_params, load_spec
 from tests import tiny
 from tests.families import equations, small
 
@@ -42,7 +42,7 @@ def test_outside_training_the_endings_loss_is_its_likelihood_in_decoding(grf):
     stories = [*tiny.STORIES[:2], *(dataclasses.replace(s, ending="She fell.") for s in tiny.STORIES[2:])]  # no concept
     scores = small.writer_of(spec, params).likelihoods([(story, [story.ending]) for story in stories])
     loss = jax.jit(spec.loss)(params, small.batch_of(spec, stories), None)["ending"]
-    assert float(loss.sum) == pytest.approx(-sum(score for [(score, _)] in scores), rel=1e-5)
+    assert float(loss.sum) == pytest.approx(sum(only.nats for [only] in scores), rel=1e-5)
 
 
 def test_relations_are_merged_and_reversed_and_only_the_stories_concepts_can_be_reached(grf, tmp_path):

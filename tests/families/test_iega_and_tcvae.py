@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from ceg_jax import Story, UserError
+from ceg_jax.baselines.iega.family import slowing_sgd
+from ceg_jax.baselines.tcvae.family import TcvaeFamily
+from ceg_jax.baselines.tcvae.words import CaselessTokenizer
 from ceg_jax.batching.batches import Batches
 from ceg_jax.data.graphs import Graph
-from ceg_jax.families.iega.optimiser import slowing_sgd
-from ceg_jax.families.saved import load_spec, save_model
-from ceg_jax.families.tcvae.family import TcvaeFamily
-from ceg_jax.families.tcvae.words import CaselessTokenizer
+from ceg_jax.family.saved import load_spec, save_model
 from ceg_jax.pipeline.config import load_settings
 from tests import tiny
 from tests.families import equations, small
@@ -113,7 +113,7 @@ def test_the_embedding_starts_from_word_vectors(world, tmp_path, config):
     (tmp_path / "glove.txt").write_text("zebra 9 9\nbread 1 2\n</s> 5 5\n")
     changes = {"model.width": 8, "model.layers": 1, "model.word_width": 2, "model.word_vectors": tmp_path / "glove.txt"}
     spec = small.spec_of(config, world, changes)
-    table = spec.initial_params(load_settings(config, {}), None)["embedding"]
+    table = spec.initial_params(44)["embedding"]
     assert table[spec.tokenizer.id_of("bread")].tolist() == [1, 2] and table.max() == 2
     assert np.count_nonzero(table) == (table.size if config == "tcvae" else 2)
     with pytest.raises(UserError, match=r"model\.word_width is 3"):
@@ -132,7 +132,7 @@ def test_a_word_takes_its_own_spellings_vector_or_else_its_lower_case_forms(worl
     (tmp_path / "glove.txt").write_text("SHE 9 9\nshe 1 2\nann 8 8\nAnn 3 4\n")
     changes = {"model.width": 8, "model.layers": 1, "model.word_width": 2, "model.word_vectors": tmp_path / "glove.txt"}
     spec = small.spec_of(config, world, changes)
-    table = spec.initial_params(load_settings(config, {}), None)["embedding"]
+    table = spec.initial_params(44)["embedding"]
     assert [table[spec.tokenizer.id_of(word)].tolist() for word in ("She", "Ann")] == [[1, 2], [3, 4]]
 
 

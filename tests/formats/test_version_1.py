@@ -12,8 +12,8 @@ import pytest
 
 from ceg_jax import Story, load_model
 from ceg_jax.pipeline.config import load_settings
-from ceg_jax.pipeline.plan import make_plan
-from ceg_jax.run_folder import RunFolder
+from ceg_jax.pipeline.experiment import open_run
+from ceg_jax.storage.run_folder import RunFolder
 from ceg_jax.training.checkpoints import Checkpoints
 from tests.tiny import read_lines, write_lines
 
@@ -66,7 +66,7 @@ def test_the_run_is_extended(ceg, run):
         restored.append(np.array(state.params["embedding"]))
         return state
 
-    better = mock.patch("ceg_jax.families.dev_pass.score_endings", return_value={"bleu_1": 100})
+    better = mock.patch("ceg_jax.family.generation.score_endings", return_value={"bleu_1": 100})
     with mock.patch.object(Checkpoints, "restore", remembering), better:
         status, _, log = ceg("train", "--extend=run", "--workdir=longer", "--config.joint.epochs=5")
     assert status == 0 and "is missing" not in log
@@ -114,7 +114,7 @@ def test_a_score_says_that_the_models_stories_are_unknown(ceg, run):
 def test_a_run_that_began_from_a_teacher_needs_no_pretrained_model(run):
     changes = {"joint.init": "run/teacher/model", "model.pretrained": "./gone", "data.stories": "run/labelled"}
     settings = load_settings("settings.py", changes | {"data.knowledge": ""})
-    plan, teacher = make_plan(replace(settings, began_in_version_2=True)), load_model(run / "teacher/model").params
+    plan, teacher = open_run(replace(settings, began_in_version_2=True)), load_model(run / "teacher/model").params
     start = plan.initial_params(RunFolder(run), teacher)
     assert jax.tree.all(jax.tree.map(np.array_equal, start["generation_decoder"], teacher["inference_decoder"]))
     assert not plan.starting_points()

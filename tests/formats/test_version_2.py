@@ -9,7 +9,7 @@ import jax
 import pytest
 
 from ceg_jax import Model, load_model
-from ceg_jax.families.saved import load_spec
+from ceg_jax.family.saved import load_spec
 from tests import tiny
 
 V2 = Path(__file__).parent / "v2"

@@ -5,10 +5,10 @@ import json
 import jax
 
 from ceg_jax import load_model
-from ceg_jax.families.card import model_card
-from ceg_jax.families.gpt2.family import Gpt2Family
-from ceg_jax.families.saved import save_model
-from ceg_jax.families.seq2seq.family import Seq2SeqFamily
+from ceg_jax.baselines.gpt2.family import Gpt2Family
+from ceg_jax.baselines.seq2seq.family import Seq2SeqFamily
+from ceg_jax.family.card import model_card
+from ceg_jax.family.saved import save_model
 from tests import tiny
 from tests.families import small
 
@@ -39,7 +39,7 @@ def test_the_record_is_kept_only_with_the_weights_that_it_describes(trained, tmp
 def test_a_card_shows_the_dev_score_and_keeps_a_setting_as_text(trained):
     description = described(trained / "model")
     description["training"] |= {"dev": {"bleu_1": 12.5}, "settings": {"data.stories": "<b>a|b\n# c"}}
-    card = model_card(description)
+    card = model_card(description, "")
     assert "12.50" in card
     assert "<b>" not in card and "a|b" not in card and "\n# c" not in card
 

@@ -6,11 +6,9 @@ import numpy as np
 import optax
 import pytest
 
-from ceg_jax.batching.batches import Division
-from ceg_jax.families.ceg.config import MEMORIES
-from ceg_jax.families.ceg.flops import training_flops
-from ceg_jax.families.ceg.model import losses
-from ceg_jax.families.ceg.shapes import Shape
+from ceg_jax.batching.batches import Division, Shape
+from ceg_jax.ceg.batch import training_flops
+from ceg_jax.ceg.config import MEMORIES
 from tests import tiny
 
 ROOMY = Shape(event_rows=6, event_labels=128, context_tokens=64, ending_tokens=48, text_rows=3, row_length=96)
@@ -18,7 +16,7 @@ ROOMY = Shape(event_rows=6, event_labels=128, context_tokens=64, ending_tokens=4
 
 @functools.cache
 def measure(config):
-    return jax.jit(functools.partial(losses, config))
+    return jax.jit(functools.partial(tiny.losses, config))
 
 
 def sums(spec, batch):
@@ -41,7 +39,7 @@ def test_packing_padding_and_order_do_not_change_a_storys_loss(memory):
 def test_the_ending_loss_reaches_the_inference_decoder_only_through_states(memory, flows):
     spec = tiny.spec(memory)
     batch = tiny.batch(spec)
-    gradients = jax.jit(jax.grad(lambda p: losses(spec.config, p, batch).ending.mean))(tiny.params(spec.config))
+    gradients = jax.jit(jax.grad(lambda p: tiny.losses(spec.config, p, batch).ending.mean))(tiny.params(spec.config))
     assert (float(optax.tree.norm(gradients["inference_decoder"])) > 0) == flows
 
 
@@ -50,7 +48,7 @@ def test_forward_and_reverse_derivatives_of_the_loss_agree():
     params, batch = tiny.params(spec.config), tiny.batch(spec)
 
     def loss(params):
-        return losses(spec.config, params, batch).total
+        return tiny.losses(spec.config, params, batch).total
 
     gradients = jax.jit(jax.grad(loss))(params)
     _, along_the_gradient = jax.jit(functools.partial(jax.jvp, loss))((params,), (gradients,))
@@ -60,9 +58,9 @@ def test_forward_and_reverse_derivatives_of_the_loss_agree():
 def test_a_subset_of_relations_keeps_each_event_with_its_own_prompt():
     spec = dataclasses.replace(tiny.spec(), relations=tiny.RELATIONS[2:])
     events = tiny.batch(spec, tiny.STORIES[:1]).events
-    sequences = [events.ids[events.layout.sequences == number].tolist() for number in range(2)]
+    sequences = [events.ids[events.layout.segment_ids == number].tolist() for number in range(2)]
     assert spec.tokenizer.decode(sequences) == ["for Ann baked bread they need flour", "for It burned they need air"]
-    assert events.layout.sequences.max() == 1
+    assert events.layout.segment_ids.max() == 1
 
 
 def test_the_flops_of_plain_bart_are_six_for_each_weight_and_token():

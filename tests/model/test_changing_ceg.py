@@ -9,12 +9,9 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 from ceg_jax import UserError, load_model
-from ceg_jax.families.ceg import bart_names
-from ceg_jax.families.ceg.bart_names import is_barts, to_torch
-from ceg_jax.families.ceg.model import param_shapes
-from ceg_jax.families.ceg.new_weights import completed_params
-from ceg_jax.families.ceg.pretrained import Pretrained
-from ceg_jax.nn.tensors import read_weights
+from ceg_jax.ceg.model import param_shapes
+from ceg_jax.ceg.pretrained import Pretrained, completed_params, is_barts, to_torch
+from ceg_jax.storage.tensors import read_weights
 from tests import tiny
 from tests.pages import blocks
 from tests.processes import ROOT, finish, start
@@ -25,7 +22,7 @@ def changed_code(tmp_path_factory):
     root = tmp_path_factory.mktemp("changed")
     for folder in ("ceg_jax", "configs"):
         shutil.copytree(ROOT / folder, root / folder)
-    (root / "ceg_jax/families/ceg/pooling.py").write_text(blocks("changing-ceg.md", "python")[0])
+    (root / "ceg_jax/ceg/pooling.py").write_text(blocks("changing-ceg.md", "python")[0])
     for diff in blocks("changing-ceg.md", "diff"):
         name, *lines = diff.splitlines(keepends=True)
         file = root / name.strip("# \n")
@@ -80,7 +77,7 @@ def test_a_layer_of_bart_that_the_model_no_longer_names_draws_a_warning(world, w
     assert not warnings()
     shapes = param_shapes(config)
     shapes["encoder"]["layers_0"]["experts"] = shapes["encoder"]["layers_0"].pop("feed_forward")
-    monkeypatch.setattr(bart_names, "param_shapes", lambda _: shapes)
+    monkeypatch.setattr("ceg_jax.ceg.pretrained.param_shapes", lambda _: shapes)
     pretrained.params(config)
     assert "no place for 4 tensors" in warnings() and "encoder.layers.0.fc1.bias" in warnings()
 

@@ -13,7 +13,7 @@ import safetensors.numpy
 import tokenizers
 
 from ceg_jax import UserError, load_model
-from ceg_jax.families.ceg.pretrained import Pretrained
+from ceg_jax.ceg.pretrained import Pretrained
 from tests import tiny
 from tests.processes import ROOT
 

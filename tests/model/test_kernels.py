@@ -7,12 +7,10 @@ import jax
 import numpy as np
 import pytest
 
-from ceg_jax import sharding
-from ceg_jax.families.ceg.model import losses
-from ceg_jax.nn import attention
-from ceg_jax.nn.bart import fusion
-from ceg_jax.nn.compute import Compute
+from ceg_jax.devices import sharding
+from ceg_jax.nn import fusion, layers
 from ceg_jax.nn.kernels import tiles
+from ceg_jax.settings import Compute
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(not tiles.HAS_TRITON, reason="this JAX has no Triton backend")
@@ -32,7 +30,7 @@ def test_the_fused_model_has_the_plain_ones_gradients_on_a_padded_batch():
     plain, batch = config_with(attention_dropout=0.0), tiny.batch(tiny.spec())
     fused = dataclasses.replace(plain, compute=Compute(fused=True))
     ours, right = (
-        jax.jit(jax.value_and_grad(lambda params, c=config: losses(c, params, batch, jax.random.key(0)).total))(
+        jax.jit(jax.value_and_grad(lambda params, c=config: tiny.losses(c, params, batch, jax.random.key(0)).total))(
             tiny.params(plain, scale=0.1)
         )
         for config in (fused, plain)
@@ -62,11 +60,11 @@ def refusing(*_):
 
 @pytest.mark.parametrize(
     ("kernel", "notice"),
-    [(attention.fused_attention, ""), (lambda queries, *_: queries, "differ from"), (refusing, "out of shared memory")],
+    [(layers.fused_attention, ""), (lambda queries, *_: queries, "differ from"), (refusing, "out of shared memory")],
 )
 def test_a_kernel_that_is_wrong_or_refused_falls_back_with_a_notice(kernel, notice, monkeypatch, caplog):
     monkeypatch.setattr(sharding, "platform_of", lambda _: "gpu")
-    monkeypatch.setattr(attention, "fused_attention", kernel)
+    monkeypatch.setattr(layers, "fused_attention", kernel)
     monkeypatch.setattr(logging.getLogger("ceg_jax"), "propagate", True)
     fusion._fault.cache_clear()
     assert fusion.checked_fusion(config_with(), sharding.make_mesh()).compute.fused == (not notice)

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 
 from ceg_jax.nn.kernels.residual_norm import EPSILON
-from ceg_jax.nn.layer_norm import standardise
+from ceg_jax.nn.layers import standardise
 
 
 def test_the_written_out_derivative_equals_the_automatic_one():

@@ -9,8 +9,8 @@ from flax import serialization
 from flax.traverse_util import unflatten_dict
 
 from ceg_jax import UserError, load_model
-from ceg_jax.families.ceg.pretrained import Pretrained
-from ceg_jax.families.saved import save_model
+from ceg_jax.ceg.pretrained import Pretrained
+from ceg_jax.family.saved import save_model
 from tests import tiny
 
 

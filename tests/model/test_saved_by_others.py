@@ -8,10 +8,10 @@ import pytest
 import tokenizers
 
 from ceg_jax import UserError
-from ceg_jax.families.ceg.pretrained import Pretrained
-from ceg_jax.families.ceg.pytorch.bart_folder import export_bart
-from ceg_jax.families.gpt2.family import Gpt2Family
-from ceg_jax.nn.tensors import read_tensors, write_tensors
+from ceg_jax.baselines.gpt2.family import Gpt2Family
+from ceg_jax.ceg.pretrained import Pretrained
+from ceg_jax.ceg.pytorch.convert import export_bart
+from ceg_jax.storage.tensors import read_tensors, write_tensors
 from tests import tiny
 
 PLAIN = tiny.spec("none")
@@ -38,7 +38,7 @@ def gpt2_spec(folder):
 
 
 def gpt2_params(folder):
-    return gpt2_spec(folder).initial_params(None, None)
+    return gpt2_spec(folder).initial_params(44)
 
 
 def rewrite(folder, change):

@@ -6,9 +6,9 @@ import pyarrow.parquet
 import pytest
 
 from ceg_jax import UserError, load_model, storage
+from ceg_jax.ceg.config import ModelConfig
+from ceg_jax.ceg.pretrained import Pretrained
 from ceg_jax.data.stories import read_stories
-from ceg_jax.families.ceg.config import ModelConfig
-from ceg_jax.families.ceg.pretrained import Pretrained
 from tests import tiny
 
 

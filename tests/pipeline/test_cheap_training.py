@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from ceg_jax import load_model
+from ceg_jax.ceg.pretrained import Pretrained
 from ceg_jax.cli import main
-from ceg_jax.evaluation.further import PERPLEXITY
-from ceg_jax.families.ceg.pretrained import Pretrained
+from ceg_jax.evaluation.extra_metrics import PERPLEXITY
 from ceg_jax.pipeline.config import load_settings, parse_overrides
-from ceg_jax.pipeline.plan import make_plan
-from ceg_jax.run_folder import RunFolder
+from ceg_jax.pipeline.experiment import open_run
+from ceg_jax.storage.run_folder import RunFolder
 from tests import tiny
 
 FEW = {"data.max_labelled_stories": 3, "data.max_events_per_story": 2}
@@ -38,7 +38,7 @@ def run(flags, tmp_path_factory):
 
 
 def plan_of(flags, changes=None):
-    return make_plan(load_settings("fast", parse_overrides(flags(changes)[1:])))
+    return open_run(load_settings("fast", parse_overrides(flags(changes)[1:])))
 
 
 def assert_same(params, others, *parts):
@@ -127,8 +127,8 @@ def test_a_step_whose_stories_drew_no_event_of_the_models_relations_has_no_event
     plan = plan_of(flags, labelled | {"model.relation_types": "mind", "data.max_events_per_story": 1})
     examples = plan.estimate("joint").examples
     assert set(examples.event_counts) == {0, 1}
-    batch = plan.joint.packer(examples, 1).batch(np.flatnonzero(examples.event_counts == 0)[:1])
-    terms = jax.jit(plan.joint.loss)(tiny.params(plan.joint.config), batch, None)
+    batch = plan.spec.packer(examples, 1).batch(np.flatnonzero(examples.event_counts == 0)[:1])
+    terms = jax.jit(plan.spec.loss)(tiny.params(plan.spec.config), batch, None)
     assert float(terms["event"].mean) == 0 < float(terms["ending"].mean)
 
 

@@ -14,10 +14,10 @@ import pytest
 import sacrebleu
 
 from ceg_jax import load_model
+from ceg_jax.ceg.model import CEG
+from ceg_jax.ceg.relations import PAPER_RELATIONS
 from ceg_jax.cli import main
-from ceg_jax.data.relations import PAPER_RELATIONS
-from ceg_jax.families.ceg.model import CEG
-from ceg_jax.families.saved import load_params, load_spec, save_model
+from ceg_jax.family.saved import load_params, load_spec, save_model
 from ceg_jax.pipeline.cloze import Accuracy
 from tests import tiny
 

@@ -64,7 +64,7 @@ def test_eight_devices_share_four_stories_and_their_checkpoint_restores_on_one(c
 
 @pytest.mark.long
 def test_two_hosts_stop_together_on_one_signal_and_continue_on_another_mesh(command, alone, trained, tmp_path):
-    signal_at = ("SIGTERM", "ceg_jax.training.loop._Training._record", 1)
+    signal_at = ("SIGTERM", "ceg_jax.training.loop.Trainer._record", 1)
     lead, other = on_two_hosts(command(tmp_path, {"joint.micro_batch_size": 1}), signal_at)
     assert "Run the same command again" in lead and "Run the same command again" not in other
     assert [path.name for path in (tmp_path / "joint" / "checkpoints").iterdir()] == ["2"]
@@ -76,7 +76,7 @@ def test_two_hosts_stop_together_on_one_signal_and_continue_on_another_mesh(comm
 @pytest.mark.long
 def test_two_hosts_keep_a_checkpoint_that_one_of_them_fails_to_read_once(ceg, command, alone, trained, tmp_path):
     arguments = command(tmp_path, {"joint.checkpoint_every": 2})
-    with mock.patch("ceg_jax.families.fitting.save_model", side_effect=OSError):
+    with mock.patch("ceg_jax.family.run.save_model", side_effect=OSError):
         assert ceg(*arguments)[0] == 2
     lead, _ = on_two_hosts(arguments, ("EIO", "orbax.checkpoint.PyTreeCheckpointHandler.restore", 1))
     assert "damaged" not in lead and "Continuing the joint model from step 4" in lead

@@ -13,7 +13,7 @@ import pytest
 
 from ceg_jax import load_model
 from ceg_jax.cli import main
-from ceg_jax.training.loop import DevResult
+from ceg_jax.training.loop import DevPass, DevResult
 from tests import tiny
 
 RECIPE = {"joint.max_steps": 0, "joint.schedule": "constant"}
@@ -68,7 +68,7 @@ def test_the_refusal_of_more_epochs_gives_a_command_that_works(ceg, world, train
 
 def test_the_earlier_best_model_stays_unless_it_is_matched(ceg, world, tmp_path, monkeypatch):
     scores = iter([5.0, 9.0, 1.0, 2.0, 9.0, 3.0])
-    monkeypatch.setattr("ceg_jax.families.dev_pass.score_endings", lambda *_: {"bleu_1": next(scores)})
+    monkeypatch.setattr("ceg_jax.family.generation.score_endings", lambda *_: {"bleu_1": next(scores)})
     runs = [tmp_path / str(epochs) for epochs in (3, 4, 6)]
     assert ceg(*world.train_joint(runs[0], RECIPE | {"joint.epochs": 3, "joint.evals_per_epoch": 1}))[0] == 0
     for last, run in itertools.pairwise(runs):
@@ -116,7 +116,7 @@ def test_a_run_is_never_extended_in_or_inside_its_own_folder(ceg, earlier, tmp_p
 @pytest.mark.parametrize(("select_by", "scores"), [("bleu_1", [5, 9, 1, 1, 2]), ("loss", [5, 1, 9, 9, 2])])
 def test_the_earlier_best_model_stays_without_the_earlier_log(ceg, world, tmp_path, monkeypatch, select_by, scores):
     results = (DevResult({"bleu_1": 0, select_by: score}, []) for score in scores)
-    monkeypatch.setattr("ceg_jax.pipeline.joint.dev_pass", lambda *_: lambda params: next(results))
+    monkeypatch.setattr("ceg_jax.family.run.dev_pass", lambda *_: DevPass(lambda params: next(results), 1, select_by))
     short, long = tmp_path / "short", tmp_path / "long"
     choosing = {"joint.epochs": 3, "joint.evals_per_epoch": 1, "joint.select_by": select_by}
     assert ceg(*world.train_joint(short, RECIPE | choosing))[0] == 0

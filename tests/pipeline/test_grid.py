@@ -8,7 +8,7 @@ import pytest
 
 from ceg_jax.cli import launching
 from ceg_jax.pipeline.config import load_settings, parse_overrides
-from ceg_jax.run_folder import FORMAT_VERSION, RunFolder
+from ceg_jax.storage.run_folder import FORMAT_VERSION, RunFolder
 from tests import tiny
 
 

@@ -16,14 +16,14 @@ SHORT = {
     "joint.evals_per_epoch": 1,
     "decode.batch_size": 2,
 }
-A_STEP = "ceg_jax.training.loop._Training._record"
+A_STEP = "ceg_jax.training.loop.Trainer._record"
 KILLS = {
     "the teacher": (A_STEP, 4),
-    "labelling": ("ceg_jax.families.ceg.teacher.release_line", 4),
+    "labelling": ("ceg_jax.ceg.stages.release_line", 4),
     "a save": ("orbax.checkpoint.PyTreeCheckpointHandler.finalize", 2),
     "joint training": (A_STEP, 2),
-    "the dev pass": ("ceg_jax.families.dev_pass.score_endings", 3),
-    "the test": ("ceg_jax.pipeline.testing.prediction_line", 4),
+    "the dev pass": ("ceg_jax.family.generation.score_endings", 3),
+    "the test": ("ceg_jax.pipeline.scoring.prediction_line", 4),
 }
 
 

@@ -7,12 +7,11 @@ from pathlib import Path
 import pytest
 
 from ceg_jax import Story, UserError
-from ceg_jax.data.labels import PAPER_NAMES, events_for, names_of
-from ceg_jax.data.relations import PAPER_RELATIONS
+from ceg_jax.ceg.relations import PAPER_RELATIONS, events_for, names_of
+from ceg_jax.data.labels import PAPER_NAMES
 from ceg_jax.data.stories import read_stories
-from ceg_jax.families.ceg import texts
 from ceg_jax.pipeline.config import load_settings, parse_overrides
-from ceg_jax.pipeline.plan import make_plan
+from ceg_jax.pipeline.experiment import open_run
 from tests import tiny
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -22,8 +21,8 @@ def first_labels(world, folder, stories, relations):
     """What a run would train on: the first story's events, with each one's relation."""
     file = tiny.write_lines(folder / "relations.jsonl", map(dataclasses.asdict, relations))
     changes = {"data.stories": stories, "data.knowledge": "", "model.relations": file}
-    plan = make_plan(load_settings("joint", parse_overrides(world.settings(changes))))
-    [text] = texts.for_training(plan.stories["train"][:1], plan.joint)
+    plan = open_run(load_settings("joint", parse_overrides(world.settings(changes))))
+    text = plan.spec.preprocessor.for_training(plan.stories["train"][0])
     return [(question.relation.name, question.event) for question in text.questions]
 
 
@@ -63,7 +62,7 @@ def test_a_run_knows_its_labels_relations_again(world, tmp_path):
             lines = tiny.read_lines(world.root / "labelled" / f"{split}.txt")
             tiny.write_lines(tmp_path / f"{split}.txt", [line | {"relations": names} for line in lines])
         changes = {"data.stories": tmp_path, "data.knowledge": ""}
-        return make_plan(load_settings("joint", parse_overrides(world.settings(changes)))).fingerprints()
+        return open_run(load_settings("joint", parse_overrides(world.settings(changes)))).fingerprints()
 
     names = names_of(tiny.RELATIONS)
     assert fingerprints(None) == fingerprints(names) != fingerprints(names[::-1])

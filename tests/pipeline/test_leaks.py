@@ -5,9 +5,9 @@ import json
 import pytest
 
 from ceg_jax import UserError, load_model
-from ceg_jax.families.saved import load_seen
+from ceg_jax.family.saved import load_seen
 from ceg_jax.pipeline.config import load_settings, parse_overrides
-from ceg_jax.pipeline.plan import make_plan
+from ceg_jax.pipeline.experiment import open_run
 from tests import tiny
 
 
@@ -28,8 +28,8 @@ def leaky(tmp_path):
 @pytest.mark.parametrize("config", ["seq2seq", "ablation:bart"])
 def test_no_family_trains_on_a_dev_or_test_story_whatever_the_caps(world, leaky, config):
     settings = {"data.stories": leaky, "data.max_test_stories": 1, "model.pretrained": world.root / "bart"}
-    assert [s.context for s in make_plan(load_settings(config, settings)).stories["train"]] == [("Cy found a coin.",)]
-    kept = make_plan(load_settings(config, settings | {"data.exclude_eval_stories": False}))
+    assert [s.context for s in open_run(load_settings(config, settings)).stories["train"]] == [("Cy found a coin.",)]
+    kept = open_run(load_settings(config, settings | {"data.exclude_eval_stories": False}))
     assert len(kept.stories["train"]) == 3
 
 
@@ -41,7 +41,7 @@ def test_the_release_keeps_them_and_all_its_other_faults():
 
 def test_training_stories_that_are_all_held_out_are_refused(world):
     with pytest.raises(UserError, match=r"Every training story .* is also a dev or test story"):
-        make_plan(load_settings("joint", parse_overrides(world.settings({"data.exclude_eval_stories": True}))))
+        open_run(load_settings("joint", parse_overrides(world.settings({"data.exclude_eval_stories": True}))))
 
 
 def test_a_score_counts_every_story_that_the_model_saw(ceg, trained, tmp_path):

@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from ceg_jax import storage
-from ceg_jax.families import generation
-from ceg_jax.pipeline import outputs, testing
+from ceg_jax.family import generation
+from ceg_jax.pipeline import outputs, scoring
 from tests import tiny
 
 ALSO = "samples_4-temperature_3.0"
@@ -26,7 +26,7 @@ def evaluate(world, trained):
 @pytest.fixture
 def written(monkeypatch):
     """The predictions that are written. SIGTERM comes with the first of them."""
-    predictions, line = [], testing.prediction_line
+    predictions, line = [], scoring.prediction_line
 
     def signalling(prediction):
         if not predictions:
@@ -35,7 +35,7 @@ def written(monkeypatch):
         predictions.append(prediction)
         return line(prediction)
 
-    monkeypatch.setattr(testing, "prediction_line", signalling)
+    monkeypatch.setattr(scoring, "prediction_line", signalling)
     return predictions
 
 

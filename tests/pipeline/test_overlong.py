@@ -1,7 +1,7 @@
 """`ceg generate --skip_overlong`."""
 
 from ceg_jax.data.records import Story
-from ceg_jax.families.generation import overlong_stories
+from ceg_jax.family.generation import overlong_stories
 from tests import tiny
 
 LONG = "On and on " * 40 + "it went."

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from ceg_jax.families.saved import save_model
-from ceg_jax.nn.tensors import read_tensors, write_tensors
-from ceg_jax.run_folder import RunFolder
+from ceg_jax.family.saved import save_model
+from ceg_jax.storage.run_folder import RunFolder
+from ceg_jax.storage.tensors import read_tensors, write_tensors
 from tests import tiny
 
 

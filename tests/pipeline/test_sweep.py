@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from ceg_jax import UserError
+from ceg_jax.ceg.family import CegFamily
 from ceg_jax.evaluation.metrics import SCORE_KEYS
 from ceg_jax.experiments import sweep
 from ceg_jax.experiments.sweep import summarise
-from ceg_jax.families.ceg.family import CegFamily
 from ceg_jax.pipeline.config import load_settings, parse_overrides
 from tests import tiny
 

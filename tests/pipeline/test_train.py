@@ -5,11 +5,10 @@ import jax
 import pytest
 
 from ceg_jax import UserError, load_model
-from ceg_jax.families.ceg.texts import for_labelling
-from ceg_jax.nn.tensors import write_weights
 from ceg_jax.pipeline.config import SHIPPED, load_settings, parse_overrides
-from ceg_jax.pipeline.plan import make_plan
-from ceg_jax.run_folder import RunFolder
+from ceg_jax.pipeline.experiment import open_run
+from ceg_jax.storage.run_folder import RunFolder
+from ceg_jax.storage.tensors import write_weights
 from tests import tiny
 
 
@@ -141,13 +140,13 @@ def test_a_run_on_the_sample_says_so_at_its_start_and_beside_its_scores(ceg, tmp
 
 
 def test_a_blind_teacher_never_reads_an_ending(world):
-    plan = make_plan(load_settings("ablation:blind_teacher", parse_overrides(world.settings())))
+    plan = open_run(load_settings("ablation:blind_teacher", parse_overrides(world.settings())))
     assert {row.story for row in plan.knowledge} == {story.context for story in tiny.STORIES}
-    assert for_labelling(tiny.STORIES[0], plan.teacher).context == tiny.STORIES[0].context
+    assert plan.teacher.preprocessor.for_labelling(tiny.STORIES[0]).context == tiny.STORIES[0].context
 
 
 def test_running_out_of_memory_names_the_keys_to_change(ceg, world, tmp_path, monkeypatch):
-    monkeypatch.setattr("ceg_jax.training.loop.train", lambda _: jax.numpy.zeros(2**46).block_until_ready())
+    monkeypatch.setattr("ceg_jax.training.loop.Trainer.train", lambda *_: jax.numpy.zeros(2**46).block_until_ready())
     status, _, log = ceg(*world.train_joint(tmp_path))
     assert status == 2 and "joint.micro_batch_size" in log and "model.remat" in log
 
@@ -183,7 +182,7 @@ def test_a_mistake_gets_one_message_before_any_weights_load(
     ceg, world, tmp_path, monkeypatch, changes, content, message
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("ceg_jax.nn.pretrained.read_tensors", None)
+    monkeypatch.setattr("ceg_jax.family.pretrained.read_tensors", None)
     if content is not None:
         (tmp_path / next(iter(changes.values()))).write_text(content)
     status, _, log = ceg(*world.train("run", changes))

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from ceg_jax import Story
-from ceg_jax.batching.packing import Members
+from ceg_jax.batching.packing import Segments
+from ceg_jax.ceg import decode
+from ceg_jax.ceg.pytorch.parity import compute
+from ceg_jax.ceg.writer import pack_contexts, pack_prompts
 from ceg_jax.cli import main
 from ceg_jax.decoding.search import Strategy
-from ceg_jax.experiments.parity import compute
-from ceg_jax.families.ceg import texts
-from ceg_jax.families.ceg.decoding import inputs, programs
-from ceg_jax.families.saved import load_params, load_spec, save_model
+from ceg_jax.family.saved import load_params, load_spec, save_model
 from tests import tiny
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -39,26 +39,26 @@ def teacher(trained, tmp_path_factory):
 @pytest.mark.parametrize(("beams", "length_penalty", "ngram"), GRID)
 def test_our_search_returns_the_tokens_of_transformers(teacher, beams, length_penalty, ngram):
     spec, params, bart = teacher
-    examples = texts.examples_of([texts.for_generation(story, spec) for story in STORIES], spec)
-    stories = Members.of_stories(np.array([[0, 1]]))
+    examples = spec.preprocessor.tokenise([spec.preprocessor.for_generation(story) for story in STORIES])
+    stories = Segments.of_stories(np.array([[0, 1]]))
     members = stories.expand(np.array([0, 6]), examples.event_counts)
     contexts, strategy = (
-        inputs.pack_contexts(stories, examples.contexts, 1, 2),
+        pack_contexts(stories, examples.contexts, 1, 2),
         Strategy(10, beams, length_penalty, ngram, end=2),
     )
     assert len(set(examples.prompt_lengths)) > 1
 
     @jax.jit
     def write(params, prompts):
-        context = programs.encode_context(params, contexts, config=spec.config)
-        primed, _ = programs.read_prompts(params, context, prompts, config=spec.config)
-        return programs.write_events(
-            params, primed, prompts.items, config=spec.config, strategy=strategy, release=False
-        )[0]
+        context = decode.encode_context(params, contexts, config=spec.config)
+        primed, _ = decode.read_prompts(params, context, prompts, config=spec.config)
+        return decode.write_events(params, primed, prompts.items, config=spec.config, strategy=strategy, release=False)[
+            0
+        ]
 
     stopped_by_itself = []
     for cap in (2, 10):
-        prompts = inputs.pack_prompts(members, examples.events, np.full(12, cap), np.zeros((12, 2)), (1, 12))
+        prompts = pack_prompts(members, examples.events, np.full(12, cap), np.zeros((12, 2)), (1, 12))
         ours = jax.device_get(write(params, prompts))
         for item in range(12):
             prompt = examples.events[item].tolist()

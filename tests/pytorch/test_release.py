@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from ceg_jax import load_model
+from ceg_jax.ceg.pytorch import parity
+from ceg_jax.ceg.pytorch.checkpoint_file import read_checkpoint
+from ceg_jax.ceg.relations import PAPER_RELATIONS
 from ceg_jax.cli import main
-from ceg_jax.data.relations import PAPER_RELATIONS
 from ceg_jax.data.stories import read_stories
-from ceg_jax.experiments import parity
-from ceg_jax.families.ceg.pytorch.checkpoint_file import read_checkpoint
-from ceg_jax.families.saved import load_params, load_spec, save_model
+from ceg_jax.family.saved import load_params, load_spec, save_model
 from tests import tiny
 
 torch = pytest.importorskip("torch")
@@ -163,7 +163,7 @@ def test_a_bad_checkpoint_gets_a_message_that_names_the_cause(round_trip, tmp_pa
 
 
 def test_a_missing_torch_says_how_to_install_it(ceg, tmp_path, monkeypatch):
-    monkeypatch.setattr("ceg_jax.families.ceg.pytorch.find_spec", lambda _: None)
+    monkeypatch.setattr("ceg_jax.ceg.pytorch.find_spec", lambda _: None)
     status, _, log = ceg("import", "--checkpoint=any.ckpt", f"--output={tmp_path / 'model'}")
     assert status == 2 and "needs PyTorch" in log and "pip install" in log
 

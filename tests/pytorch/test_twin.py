@@ -3,25 +3,24 @@ import functools
 import jax
 import pytest
 
-from ceg_jax.experiments import parity
-from ceg_jax.families.ceg import model as network
-from ceg_jax.families.ceg.pytorch.twin_client import ask_twin
-from ceg_jax.families.saved import save_model
-from ceg_jax.nn import feed_forward, layer_norm
-from ceg_jax.nn.bart import stacks
+from ceg_jax.ceg import model as network
+from ceg_jax.ceg.pytorch import parity
+from ceg_jax.ceg.pytorch.parity import ask_twin
+from ceg_jax.family.saved import save_model
+from ceg_jax.nn import bart, layers
 from tests import tiny
 
 pytest.importorskip("transformers")
 
 STORIES = tiny.STORIES[:2]  # the twin needs as many events in each
 FAULTS = {
-    "approximate GELU": (feed_forward, "gelu", jax.nn.gelu),
-    "LayerNorm epsilon of 1e-6": (layer_norm, "EPSILON", 1e-6),
-    "position offset of 1": (stacks, "POSITION_OFFSET", 1),
+    "approximate GELU": (layers, "gelu", jax.nn.gelu),
+    "LayerNorm epsilon of 1e-6": (layers, "EPSILON", 1e-6),
+    "position offset of 1": (bart, "POSITION_OFFSET", 1),
     "stopped gradient between the decoders": (
         network.CEG,
         "memory",
-        lambda self, context, events, train: stacks.concatenate(context, self.encoder(jax.lax.stop_gradient(events))),
+        lambda self, context, events, train: bart.concatenate(context, self.encoder(jax.lax.stop_gradient(events))),
     ),
 }
 
@@ -72,7 +71,7 @@ def test_the_command_passes_a_saved_teacher(ceg, tmp_path):
 
 def test_the_command_exits_1_on_a_miss_and_checks_the_release_without_torch(ceg, tmp_path, monkeypatch):
     tiny.write_bart(tmp_path / "not-bart-base", max_position_embeddings=512)
-    monkeypatch.setattr("ceg_jax.families.ceg.pytorch.find_spec", lambda _: None)
+    monkeypatch.setattr("ceg_jax.ceg.pytorch.find_spec", lambda _: None)
     monkeypatch.setattr("ceg_jax.cli.parity.MEMORIES", ["none"])
     status, table, log = ceg("parity", f"--pretrained={tmp_path / 'not-bart-base'}")
     assert status == 1

@@ -4,11 +4,10 @@ import sys
 
 import pytest
 
+from ceg_jax.batching.batches import Shape
+from ceg_jax.ceg.pretrained import Pretrained
+from ceg_jax.ceg.pytorch import parity
 from ceg_jax.data.stories import read_stories
-from ceg_jax.experiments import parity
-from ceg_jax.families.ceg import texts
-from ceg_jax.families.ceg.pretrained import Pretrained
-from ceg_jax.families.ceg.shapes import Shape
 from tests import tiny
 
 pytestmark = pytest.mark.slow
@@ -36,7 +35,7 @@ def test_ceg_parity_passes_against_the_release_and_the_twin():
 
 def test_the_tokens_are_the_releases(bart, recorded):
     (stories, expected), spec = recorded, parity.untrained(bart, "states")
-    examples = texts.examples_of(texts.for_training(stories, spec), spec)
+    examples = spec.examples(stories)
     found = [examples.contexts[0], examples.events[0], examples.events[39], examples.endings[0]]
     names = ("context", "event_0_input", "event_39_input", "ending_input")
     assert dict(zip(names, (tokens.tolist() for tokens in found), strict=True)) == expected["first_story_tokens"]
@@ -54,6 +53,6 @@ def test_six_training_steps_follow_the_releases(bart, recorded):
     (stories, expected), spec = recorded, parity.untrained(bart, "states")
     one_shape = (Shape(13, 416, 64, 32, 0, 96),)
     batches = [tiny.batch(spec, [stories[step % len(stories)]], shapes=one_shape) for step in range(6)]
-    found = parity.training_losses(spec.config, bart.params(spec.config), batches, 4e-5)
+    found = parity.training_losses(spec, bart.params(spec.config), batches, 4e-5)
     print(found)
     assert found == pytest.approx([step["loss"] for step in expected["six_training_steps"]], rel=0.005)

@@ -9,11 +9,11 @@ import sys
 import jax
 import pytest
 
-from ceg_jax.experiments.gpus import GPUS
-from ceg_jax.experiments.hlo import Module
-from ceg_jax.families.ceg.config import ModelConfig
-from ceg_jax.families.ceg.model import param_shapes
-from ceg_jax.nn.bart.config import BartConfig
+from ceg_jax.ceg.config import ModelConfig
+from ceg_jax.ceg.model import param_shapes
+from ceg_jax.hardware.gpus import GPUS
+from ceg_jax.hardware.hlo import Module
+from ceg_jax.nn.bart import BartConfig
 from tests import tiny
 from tests.processes import ROOT
 

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import pytest
 
+from ceg_jax.ceg.pretrained import Pretrained
+from ceg_jax.ceg.pytorch import parity
 from ceg_jax.data.stories import read_stories
-from ceg_jax.decoding.options import DecodeOptions
-from ceg_jax.experiments import parity
-from ceg_jax.families.ceg.pretrained import Pretrained
+from ceg_jax.settings import DecodeOptions
 from tests import tiny
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")

@@ -19,10 +19,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.buckets]
 
 KILLS = (  # each with what its launch must have found in the bucket
     (A_STEP, 4, "Training the teacher"),
-    ("ceg_jax.families.ceg.teacher.release_line", 7, "Continuing the teacher model from step 2"),
-    ("ceg_jax.families.dev_pass.score_endings", 3, "labelling dev"),
+    ("ceg_jax.ceg.stages.release_line", 7, "Continuing the teacher model from step 2"),
+    ("ceg_jax.family.generation.score_endings", 3, "labelling dev"),
     ("s3fs.S3FileSystem.put_file", 4, "Continuing the joint model from step 2"),  # within a checkpoint's upload
-    ("ceg_jax.pipeline.testing.prediction_line", 4, "Continuing the joint model from step 2"),
+    ("ceg_jax.pipeline.scoring.prediction_line", 4, "Continuing the joint model from step 2"),
 )
 REMOTE = tiny.World(UPath("s3://stories/world"))
 

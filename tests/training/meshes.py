@@ -1,6 +1,5 @@
 """Trains three steps on several meshes. It needs eight devices, so test_step.py runs it in a process of its own."""
 
-import dataclasses
 import pickle
 import sys
 from pathlib import Path
@@ -9,13 +8,10 @@ import jax
 import numpy as np
 import optax
 
-from ceg_jax import runtime, sharding
 from ceg_jax.batching.batches import Division
-from ceg_jax.families.ceg.model import losses
-from ceg_jax.nn.compute import Compute
-from ceg_jax.nn.loss import Losses, Term
-from ceg_jax.training.state import Recipe, initial_state
-from ceg_jax.training.step import make_step
+from ceg_jax.devices import runtime, sharding
+from ceg_jax.nn.loss import Term
+from ceg_jax.settings import Compute
 from tests import tiny
 
 # devices, fsdp, micro-batch size, rematerialisation
@@ -23,17 +19,16 @@ MESHES = [(1, 1, 1, True), (2, 2, 1, False), (8, 2, 0, False), (8, 1, 0, False),
 
 
 def setup(devices=1, fsdp=1, micro_batch_size=0, remat=False, dtype="float32"):
-    spec, recipe = tiny.spec(), Recipe(1e-3, 30)
-    config = dataclasses.replace(spec.config, compute=Compute(dtype, remat=remat))
+    spec = tiny.spec(dropout=0, attention_dropout=0, activation_dropout=0).with_compute(Compute(dtype, remat=remat))
     mesh, division = sharding.make_mesh(fsdp, jax.devices()[:devices]), Division.of(4, devices, micro_batch_size)
-    step = make_step(lambda p, batch, _: losses(config, p, batch), recipe, mesh, micro_batches=division.micro_batches)
-    inputs = sharding.place_by_pack((tiny.batch(spec, division=division), np.zeros((devices, 2), np.int32)), mesh)
-    return step, initial_state(tiny.params(config, scale=0.1), recipe, mesh), inputs
+    stage = tiny.stage(spec, 1e-3, 30, mesh, division.micro_batches)
+    inputs = sharding.place_by_pack(tiny.batch(spec, division=division), mesh), stage.requests()
+    return stage, stage.initial_state(tiny.params(spec.config, scale=0.1)), inputs
 
 
 def train(*mesh, steps=3, **options):
-    step, state, inputs = setup(*mesh, **options)
-    compiled, found, squares = step.lower(state, *inputs).compile(), [], []
+    stage, state, inputs = setup(*mesh, **options)
+    compiled, found, squares = stage.compiled(inputs[0]), [], []
     for _ in range(steps):
         before, (state, outcome) = state, compiled(state, *inputs)
         found.append((float(outcome.loss), float(outcome.gradient_norm)))
@@ -54,11 +49,11 @@ def draws():
     """What each of 8 devices x 2 micro-batches draws with its dropout key: the gradient of a weight of its own."""
 
     def loss(params, own, key):
-        return Losses({"only": Term(jax.random.uniform(key) * params["weight"][own].sum(), 1)})
+        return {"only": Term(jax.random.uniform(key) * params["weight"][own].sum(), 1)}
 
-    recipe, mesh = Recipe(0.0, 1), sharding.make_mesh()
-    state = initial_state({"weight": np.zeros(16, np.float32)}, recipe, mesh)
-    state, _ = make_step(loss, recipe, mesh, micro_batches=2)(state, np.arange(16), np.zeros((8, 2), np.int32))
+    params = {"weight": np.zeros(16, np.float32)}
+    stage = tiny.stage(tiny.Toy(loss, params), 0.0, 1, micro_batches=2)
+    state, _ = stage.update(stage.initial_state(params), np.arange(16, dtype=np.int32))
     return np.array(optax.tree.get(state.optimiser, "mu")["weight"])
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from ceg_jax import sharding
+from ceg_jax.devices import sharding
 from ceg_jax.training.checkpoints import Checkpoints
-from ceg_jax.training.state import TrainState
+from ceg_jax.training.step import TrainState
 from tests.processes import ROOT, TIMEOUT
 
 

@@ -11,12 +11,13 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from ceg_jax import UserError, sharding, storage
-from ceg_jax.nn.compute import Compute
+from ceg_jax import UserError, storage
+from ceg_jax.devices import sharding
+from ceg_jax.settings import Compute
 from ceg_jax.training import ceiling
 from ceg_jax.training.checkpoints import Checkpoints
 from ceg_jax.training.history import History
-from ceg_jax.training.state import TrainState
+from ceg_jax.training.step import TrainState
 
 
 @pytest.fixture(autouse=True)

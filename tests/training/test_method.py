@@ -9,11 +9,10 @@ import pytest
 
 from ceg_jax import Model, UserError, load_model
 from ceg_jax.batching.packing import NOTHING
-from ceg_jax.families.ceg.config import Method
-from ceg_jax.families.ceg.model import CEG
+from ceg_jax.ceg.config import Method
+from ceg_jax.ceg.model import CEG
 from ceg_jax.nn.loss import smoothed_loss
 from ceg_jax.pipeline.config import load_settings
-from ceg_jax.training.state import Recipe
 from tests import tiny
 
 KEY = jax.random.key(0)
@@ -64,7 +63,10 @@ def test_event_dropout_hides_whole_events_at_its_rate():
         stories = CEG(model._spec.config).apply({"params": model.params}, method=memory, rngs={"dropout": key})
         return stories[0, 0, batch.context.ids.shape[-1] :] == NOTHING
 
-    draws, sequences = np.asarray(jax.jit(jax.vmap(hidden))(jax.random.split(KEY, 100))), batch.events.layout.sequences
+    draws, sequences = (
+        np.asarray(jax.jit(jax.vmap(hidden))(jax.random.split(KEY, 100))),
+        batch.events.layout.segment_ids,
+    )
     shares = np.array([draws[:, sequences.ravel() == event].mean(axis=1) for event in range(sequences.max() + 1)])
     assert set(shares.ravel()) == {0, 1} and shares.mean() == pytest.approx(0.25, abs=0.04)
 
@@ -85,11 +87,11 @@ def test_label_smoothing_applies_only_in_training():
 
 def test_weight_decay_is_adamws_on_the_matrices():
     params = {"kernel": np.full((2, 2), 3.0, np.float32), "bias": np.ones(2, np.float32)}
-    recipe = Recipe(0.1, steps=4, weight_decay=0.5)
+    stage = tiny.stage(tiny.Toy(None, params), 0.1, steps=4, weight_decay=0.5)
     found = []
     for optimiser in (
-        recipe.optimiser(),
-        optax.adamw(recipe.rate, weight_decay=0.5, mask={"kernel": True, "bias": False}),
+        stage.optimiser,
+        optax.adamw(stage.rate, weight_decay=0.5, mask={"kernel": True, "bias": False}),
     ):
         own, state = params, optimiser.init(params)
         for _ in range(3):

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 from benchmarks.workload import synthetic
-from ceg_jax import sharding
 from ceg_jax.batching.batches import Batches, Division
-from ceg_jax.families.ceg.flops import training_flops
-from ceg_jax.families.ceg.packer import EventPacker
-from ceg_jax.training import parts
+from ceg_jax.ceg.batch import EventPacker, training_flops
+from ceg_jax.devices import sharding
+from ceg_jax.training.input import placed_batches
 from tests import tiny
 
 HOSTS = 4
@@ -28,8 +27,8 @@ def test_the_hosts_parts_make_up_the_whole_batch_and_its_cost(monkeypatch, outli
 
     def on_host(host, gather):
         monkeypatch.setattr(sharding, "own_packs", lambda packs, mesh: slice(host, host + 1))
-        monkeypatch.setattr(sharding, "gather", gather)
-        return list(parts.placed_batches(batches, steps, None, cost))
+        monkeypatch.setattr("ceg_jax.devices.hosts.gather", gather)
+        return list(placed_batches(batches, steps, None, cost))
 
     sent = [[] for _ in range(HOSTS)]
     for host in range(HOSTS):  # once to hear what each sends, and then with the others' messages

@@ -10,8 +10,8 @@ import pytest
 
 from ceg_jax import Model, Story
 from ceg_jax.batching.packing import NOTHING
+from ceg_jax.ceg.model import CEG
 from ceg_jax.data.records import Relation
-from ceg_jax.families.ceg.model import CEG
 from tests import tiny
 from tests.training.test_method import KEY, losses_of, model_of
 

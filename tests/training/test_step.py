@@ -1,4 +1,3 @@
-import functools
 import math
 import os
 import pickle
@@ -11,16 +10,12 @@ import numpy as np
 import optax
 import pytest
 
-from ceg_jax import sharding
-from ceg_jax.batching.packing import Members
+from ceg_jax.batching.packing import Segments
+from ceg_jax.ceg import decode
+from ceg_jax.ceg.writer import pack_contexts, pack_prompts
 from ceg_jax.decoding.search import Strategy
-from ceg_jax.families.ceg import texts
-from ceg_jax.families.ceg.decoding import inputs, programs
-from ceg_jax.families.ceg.model import losses
-from ceg_jax.nn import cpu_hints, products
-from ceg_jax.nn.loss import Losses, Term
-from ceg_jax.training.state import Recipe, initial_state
-from ceg_jax.training.step import make_step
+from ceg_jax.nn import cpu, ops
+from ceg_jax.nn.loss import Term
 from tests import tiny
 from tests.processes import ROOT
 from tests.training.meshes import MESHES, setup, train
@@ -80,23 +75,23 @@ def test_a_bfloat16_runs_loss_follows_float32s():
 
 
 def test_dropout_differs_from_step_to_step():
-    spec, recipe, mesh = tiny.spec("none"), Recipe(0.0, 3), sharding.make_mesh()
-    step = make_step(functools.partial(losses, spec.config), recipe, mesh)
-    state, found = initial_state(tiny.params(spec.config), recipe, mesh), set()
+    spec = tiny.spec("none")
+    stage = tiny.stage(spec, 0.0, 3)
+    state, found = stage.initial_state(tiny.params(spec.config)), set()
     for _ in range(3):
-        state, outcome = step(state, tiny.batch(spec), np.zeros((1, 2), np.int32))
+        state, outcome = stage.update(state, tiny.batch(spec))
         found.add(float(outcome.loss))
     assert len(found) == 3
 
 
 def test_clipping_scales_the_gradient_to_the_norm_and_the_log_has_the_norm_before_it():
     def linear(params, batch, _):
-        return Losses({"only": Term(params["weight"] @ np.array([30.0, 40.0]), 1)})
+        return {"only": Term(params["weight"] @ np.array([30.0, 40.0]), 1)}
 
     for clip_norm, expected in ((5.0, [3, 4]), (100.0, [30, 40]), (0.0, [30, 40])):
-        recipe, mesh = Recipe(0.1, 2, clip_norm=clip_norm), sharding.make_mesh()
-        state = initial_state({"weight": np.ones(2, np.float32)}, recipe, mesh)
-        state, outcome = make_step(linear, recipe, mesh)(state, np.zeros(1), np.zeros((1, 2), np.int32))
+        params = {"weight": np.ones(2, np.float32)}
+        stage = tiny.stage(tiny.Toy(linear, params), 0.1, 2, clip_norm=clip_norm)
+        state, outcome = stage.update(stage.initial_state(params), np.zeros(1, np.float32))
         np.testing.assert_allclose(optax.tree.get(state.optimiser, "mu")["weight"] * 10, expected, rtol=1e-5)
         assert outcome.gradient_norm == pytest.approx(50)
 
@@ -104,13 +99,13 @@ def test_clipping_scales_the_gradient_to_the_norm_and_the_log_has_the_norm_befor
 def test_the_logged_loss_is_the_differentiated_one_with_counts_over_all_micro_batches():
     def loss(params, batch, _):
         weight = params["weight"].sum()
-        return Losses({"a": Term(weight * batch.sum(), (batch > 0).sum()), "b": Term(weight**2, 1)})
+        return {"a": Term(weight * batch.sum(), (batch > 0).sum()), "b": Term(weight**2, 1)}
 
-    recipe, mesh = Recipe(0.0, 2), sharding.make_mesh()
-    step = make_step(loss, recipe, mesh, micro_batches=2, weights=lambda step: {"b": 10.0 * step})
-    state = initial_state({"weight": np.full(1, 2, np.float32)}, recipe, mesh)
+    params = {"weight": np.full(1, 2, np.float32)}
+    stage = tiny.stage(tiny.Toy(loss, params, lambda step: {"b": 10.0 * step}), 0.0, 2, micro_batches=2)
+    state = stage.initial_state(params)
     for number in (1, 2):
-        state, outcome = step(state, np.array([[1.0, 2.0, 3.0], [10.0, 0.0, 0.0]]), np.zeros((1, 2), np.int32))
+        state, outcome = stage.update(state, np.array([[1, 2, 3], [10, 0, 0]], np.float32))
         assert outcome.terms == pytest.approx({"a": 2 * 4, "b": 4})
         assert (outcome.loss, outcome.gradient_norm) == pytest.approx((8 + 40 * number, 4 + 40 * number))
 
@@ -120,9 +115,9 @@ def test_each_device_and_micro_batch_has_a_dropout_key_of_its_own(on_meshes):
 
 
 def test_a_constant_rate_stays_after_its_warm_up():
-    assert Recipe(0.1, 10, 0.2, schedule="constant").rate(np.arange(10)).tolist() == pytest.approx(
-        [0, 0.05, *[0.1] * 8]
-    )
+    assert tiny.stage(None, 0.1, 10, warmup_ratio=0.2, schedule="constant").rate(
+        np.arange(10)
+    ).tolist() == pytest.approx([0, 0.05, *[0.1] * 8])
 
 
 def test_the_rate_warms_up_and_falls_as_in_transformers():
@@ -130,33 +125,29 @@ def test_the_rate_warms_up_and_falls_as_in_transformers():
     schedule = transformers.get_linear_schedule_with_warmup(torch.optim.SGD([torch.zeros(1)], 1), 6, 100)
     expected = [1e-4 * schedule.lr_lambdas[0](done) for done in range(100)]
     np.testing.assert_allclose(
-        Recipe(1e-4, 100, warmup_ratio=0.06).rate(np.arange(100)), expected, rtol=1e-6, atol=1e-11
+        tiny.stage(None, 1e-4, 100, warmup_ratio=0.06).rate(np.arange(100)), expected, rtol=1e-6, atol=1e-11
     )
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_the_step_and_the_search_lower_for_accelerators(platform, monkeypatch, traced_anew):
-    step, state, step_inputs = setup(micro_batch_size=2, remat=True, dtype="bfloat16")
-    spec, stories = tiny.spec(), Members.of_stories(np.array([[0]]))
-    examples = texts.examples_of([texts.for_generation(tiny.STORIES[0], spec)], spec)
+    stage, state, step_inputs = setup(micro_batch_size=2, remat=True, dtype="bfloat16")
+    spec, stories = tiny.spec(), Segments.of_stories(np.array([[0]]))
+    examples = spec.preprocessor.tokenise([spec.preprocessor.for_generation(tiny.STORIES[0])])
     members = stories.expand(np.array([0]), examples.event_counts)
-    prompts = inputs.pack_prompts(members, examples.events, np.full(6, 9), np.zeros((6, 2)), (1, 24))
+    prompts = pack_prompts(members, examples.events, np.full(6, 9), np.zeros((6, 2)), (1, 24))
 
     def search(params):
-        context = programs.encode_context(
-            params, inputs.pack_contexts(stories, examples.contexts, 1, 1), config=spec.config
-        )
-        primed, _ = programs.read_prompts(params, context, prompts, config=spec.config)
+        context = decode.encode_context(params, pack_contexts(stories, examples.contexts, 1, 1), config=spec.config)
+        primed, _ = decode.read_prompts(params, context, prompts, config=spec.config)
         return [
-            programs.write_events(params, primed, prompts.items, config=spec.config, strategy=strategy, release=False)[
-                1
-            ]
+            decode.write_events(params, primed, prompts.items, config=spec.config, strategy=strategy, release=False)[1]
             for strategy in (Strategy(9, beams=4, no_repeat_ngram=2, end=2), Strategy(9, top_p=0.9, end=2))
         ]
 
-    for module in (cpu_hints, products):
+    for module in (cpu, ops):
         monkeypatch.setattr(module, "on_cpu", lambda: False)  # so that the accelerator's own branches are traced
-    for function, arguments in ((step, (state, *step_inputs)), (jax.jit(search), (state.params,))):
+    for function, arguments in ((jax.jit(stage.step), (state, *step_inputs)), (jax.jit(search), (state.params,))):
         exported = jax.export.export(function, platforms=[platform])(*arguments)
         assert exported.platforms == (platform,)
         assert "stablehlo.while" in exported.mlir_module()

@@ -11,23 +11,23 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from ceg_jax.nn.dropout import Noise
+from ceg_jax.nn.dropout import Dropout
 from ceg_jax.nn.kernels.tiles import Ref, Span, dropout_factor, launch, load, places, store, whole
+from ceg_jax.nn.ops import MASKED
 
 # In a tile. With more, the backward pass overflows an H100's registers.
 QUERIES, BACKWARD_QUERIES = 64, 32
 KEYS = {"bfloat16": 128, "float32": 64}
-MASKED = -1e30  # finite, so that a row of padding gives no NaN
 
 
 @jax.custom_vjp
-def fused_attention(queries: Array, keys: Array, values: Array, mask: Array, noise: Noise) -> Array:
-    return _forward(queries, keys, values, mask, noise)[0]
+def fused_attention(queries: Array, keys: Array, values: Array, mask: Array, dropout: Dropout) -> Array:
+    return _forward(queries, keys, values, mask, dropout)[0]
 
 
-def _forward(queries: Array, keys: Array, values: Array, mask: Array, noise: Noise) -> tuple[Array, tuple]:
+def _forward(queries: Array, keys: Array, values: Array, mask: Array, dropout: Dropout) -> tuple[Array, tuple]:
     groups, length, heads, _ = queries.shape
-    inputs = (queries, keys, values, mask.astype(jnp.int8), noise)
+    inputs = (queries, keys, values, mask.astype(jnp.int8), dropout)
     mixed, log_totals = launch(
         _forward_kernel,
         "attention",
@@ -43,7 +43,7 @@ def _forward(queries: Array, keys: Array, values: Array, mask: Array, noise: Noi
     return mixed, (inputs, mixed, log_totals)
 
 
-def _forward_kernel(q: Ref, k: Ref, v: Ref, mask: Ref, noise: Noise, mixed: Ref, log_totals: Ref) -> None:
+def _forward_kernel(q: Ref, k: Ref, v: Ref, mask: Ref, dropout: Dropout, mixed: Ref, log_totals: Ref) -> None:
     """One tile of queries, against each tile of keys in turn."""
     rows, width, matrix = (pl.program_id(1) * QUERIES, QUERIES), (0, q.shape[1]), _matrix_number()
     queries, keys = load(q, rows, width), KEYS[k.dtype.name]
@@ -54,7 +54,7 @@ def _forward_kernel(q: Ref, k: Ref, v: Ref, mask: Ref, noise: Noise, mixed: Ref,
         scores = _scores(queries, load(k, columns, width), load(mask, rows, columns))
         higher = jnp.maximum(highest, scores.max(axis=1))
         weights, shrink = jnp.exp(scores - higher[:, None]), jnp.exp(highest - higher)
-        dropped = weights * dropout_factor(noise, _index(matrix, mask, rows, columns))
+        dropped = weights * dropout_factor(dropout, _index(matrix, mask, rows, columns))
         result = result * shrink[:, None] + _dot("qk,kd", dropped.astype(v.dtype), load(v, columns, width))
         return result, higher, total * shrink + weights.sum(axis=1)
 
@@ -83,7 +83,7 @@ def _backward(saved: tuple, gradient: Array) -> tuple[Array, Array, Array, None,
 
 
 def _backward_kernel(
-    q: Ref, k: Ref, v: Ref, mask: Ref, noise: Noise, mixed: Ref, log_totals: Ref, d_mixed: Ref, *results: Ref
+    q: Ref, k: Ref, v: Ref, mask: Ref, dropout: Dropout, mixed: Ref, log_totals: Ref, d_mixed: Ref, *results: Ref
 ) -> None:
     """One tile of keys, against each tile of queries in turn. It writes its own share of the queries' gradient."""
     d_q, d_k, d_v = results
@@ -96,7 +96,7 @@ def _backward_kernel(
         rows = (tile * BACKWARD_QUERIES, BACKWARD_QUERIES)
         queries, gradient = load(q, rows, width), load(d_mixed, rows, width)
         weights = jnp.exp(_scores(queries, keys, load(mask, rows, columns)) - load(log_totals, rows)[:, None])
-        factor = dropout_factor(noise, _index(matrix, mask, rows, columns))
+        factor = dropout_factor(dropout, _index(matrix, mask, rows, columns))
         expected = (gradient.astype(jnp.float32) * load(mixed, rows, width)).sum(axis=1)
         d_scores = weights * (_dot("qd,kd", gradient, values) * factor - expected[:, None])
         d_scores = (d_scores * (1 / math.sqrt(q.shape[1]))).astype(q.dtype)
@@ -134,9 +134,9 @@ def _index(matrix: Array, mask: Ref, rows: Span, columns: Span) -> Array:
     return ((matrix * mask.shape[0] + places(rows)) * mask.shape[1])[:, None] + places(columns)[None, :]
 
 
-def _input_specs(queries: Array, keys: Array, values: Array, mask: Array, noise: Noise) -> list:
+def _input_specs(queries: Array, keys: Array, values: Array, mask: Array, dropout: Dropout) -> list:
     one_group = pl.BlockSpec((None, *mask.shape[1:]), lambda head, tile, group: (group, 0, 0))
-    return [_one_head(queries), _one_head(keys), _one_head(values), one_group, whole(noise)]
+    return [_one_head(queries), _one_head(keys), _one_head(values), one_group, whole(dropout)]
 
 
 def _one_head(array: Array) -> pl.BlockSpec:

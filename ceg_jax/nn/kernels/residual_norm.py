@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from ceg_jax.nn.dropout import Noise
+from ceg_jax.nn.dropout import Dropout
 from ceg_jax.nn.kernels.tiles import Ref, Span, dropout_factor, launch, load, places, store, whole
 
 EPSILON = 1e-5  # PyTorch's
@@ -16,29 +16,33 @@ BACKWARD_PROGRAMS = 512  # enough to fill a GPU; each writes its share of the ve
 
 
 @jax.custom_vjp
-def fused_residual_norm(x: Array, branch: Array, branch_bias: Array, scale: Array, bias: Array, noise: Noise) -> Array:
-    return _forward(x, branch, branch_bias, scale, bias, noise)[0]
+def fused_residual_norm(
+    x: Array, branch: Array, branch_bias: Array, scale: Array, bias: Array, dropout: Dropout
+) -> Array:
+    return _forward(x, branch, branch_bias, scale, bias, dropout)[0]
 
 
-def _forward(x: Array, branch: Array, branch_bias: Array, scale: Array, bias: Array, noise: Noise) -> tuple:
+def _forward(x: Array, branch: Array, branch_bias: Array, scale: Array, bias: Array, dropout: Dropout) -> tuple:
     like_x = jax.ShapeDtypeStruct(x.shape, x.dtype)
     y, standardised, inverse_deviation = launch(
         _forward_kernel,
         "residual_norm",
         warps=4,
         grid=(pl.cdiv(len(x), ROWS),),
-        in_specs=[*[pl.no_block_spec] * 5, whole(noise)],
+        in_specs=[*[pl.no_block_spec] * 5, whole(dropout)],
         out_shape=[like_x, like_x, jax.ShapeDtypeStruct(x.shape[:1], jnp.float32)],
-    )(x, branch, branch_bias, scale, bias, noise)
-    return y, (standardised, inverse_deviation, scale, noise)
+    )(x, branch, branch_bias, scale, bias, dropout)
+    return y, (standardised, inverse_deviation, scale, dropout)
 
 
-def _forward_kernel(x: Ref, branch: Ref, branch_bias: Ref, scale: Ref, bias: Ref, noise: Noise, *results: Ref) -> None:
+def _forward_kernel(
+    x: Ref, branch: Ref, branch_bias: Ref, scale: Ref, bias: Ref, dropout: Dropout, *results: Ref
+) -> None:
     y, standardised, inverse_deviations = results
     width = x.shape[1]
     rows, columns = (pl.program_id(0) * ROWS, ROWS), (0, pl.next_power_of_2(width))
     added = load(branch, rows, columns) + load(branch_bias, columns)[None]
-    summed = load(x, rows, columns) + added * dropout_factor(noise, _index(rows, columns, width))
+    summed = load(x, rows, columns) + added * dropout_factor(dropout, _index(rows, columns, width))
     centred = jnp.where(places(columns)[None] < width, summed - _mean(summed, width), 0)
     inverse_deviation = jax.lax.rsqrt((centred * centred).sum(axis=1) / width + EPSILON)
     result = centred * inverse_deviation[:, None]
@@ -65,7 +69,7 @@ def _backward(saved: tuple, gradient: Array) -> tuple[Array, Array, Array, Array
 
 
 def _backward_kernel(
-    d_y: Ref, standardised: Ref, inverse_deviations: Ref, scale: Ref, noise: Noise, *results: Ref, tiles: int
+    d_y: Ref, standardised: Ref, inverse_deviations: Ref, scale: Ref, dropout: Dropout, *results: Ref, tiles: int
 ) -> None:
     d_x, d_branch, shares = results
     width, first = d_y.shape[1], pl.program_id(0) * tiles
@@ -77,7 +81,7 @@ def _backward_kernel(
         gradient, result = (load(ref, rows, columns).astype(jnp.float32) for ref in (d_y, standardised))
         change = gradient * scales * load(inverse_deviations, rows)[:, None]
         d_summed = change - _mean(change, width) - result * _mean(change * result, width)
-        d_added = d_summed * dropout_factor(noise, _index(rows, columns, width))
+        d_added = d_summed * dropout_factor(dropout, _index(rows, columns, width))
         store(d_x, d_summed, rows, columns)
         store(d_branch, d_added, rows, columns)
         return totals[0] + d_added, totals[1] + gradient * result, totals[2] + gradient

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from ceg_jax.nn.cpu_hints import on_cpu
-from ceg_jax.nn.dropout import Noise, kept
+from ceg_jax.nn.cpu import on_cpu
+from ceg_jax.nn.dropout import Dropout, kept
 
 HAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None  # until JAX 0.12
 if HAS_TRITON:
@@ -39,16 +39,18 @@ def places(span: Span) -> Array:
     return span[0] + jnp.arange(span[1], dtype=jnp.int32)
 
 
-def dropout_factor(noise: Noise, index: Array) -> Array | float:
-    """What `noise.drop` multiplies by, at these places of the flattened array."""
-    if noise.seed is None:
+def dropout_factor(dropout: Dropout, index: Array) -> Array | float:
+    """What `dropout.drop` multiplies by, at these places of the flattened array."""
+    if dropout.seed is None:
         return 1.0
-    return jnp.where(kept(index, (noise.seed[0], noise.seed[1]), noise.rate), jnp.float32(1 / (1 - noise.rate)), 0)
+    return jnp.where(
+        kept(index, (dropout.seed[0], dropout.seed[1]), dropout.rate), jnp.float32(1 / (1 - dropout.rate)), 0
+    )
 
 
-def whole(noise: Noise) -> Noise:
+def whole(dropout: Dropout) -> Dropout:
     """The block specification that shows every program the seed."""
-    return jax.tree.map(lambda _: pl.BlockSpec((2,), lambda *_: (0,)), noise)
+    return jax.tree.map(lambda _: pl.BlockSpec((2,), lambda *_: (0,)), dropout)
 
 
 def _view(ref: Ref, spans: tuple[Span, ...]) -> Ref:

@@ -1,0 +1,1 @@
+"""The paper's five baselines, and what they share."""

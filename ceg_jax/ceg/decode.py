@@ -1,0 +1,182 @@
+"""The compiled programs of decoding. The host repacks between them, once it knows the events' lengths."""
+
+import functools
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from ceg_jax.batching.packing import Layout, Tokens
+from ceg_jax.ceg.config import ModelConfig
+from ceg_jax.ceg.model import CEG, embed
+from ceg_jax.decoding.search import Found, Items, Strategy, ancestors, search
+from ceg_jax.decoding.writer import Written
+from ceg_jax.nn.bart import Decoder, Encoder, States, causal, same_story
+from ceg_jax.nn.layers import KeyValues
+from ceg_jax.nn.loss import logits_of, token_nats
+from ceg_jax.nn.ops import take_each
+from ceg_jax.storage.tensors import Params
+
+OUTPUT_MATRIX = {"inference_decoder": "embedding", "generation_decoder": "generation_output"}
+
+
+@struct.dataclass
+class Prompts:
+    """What to continue. The *stem* of a prompt is all of it but the last token, which the search feeds itself."""
+
+    items: Items
+    stems: Tokens  # packed
+    starts: Array  # [packs, items], where each stem starts in its pack's rows
+    stories: Array  # [packs, items]
+
+
+@struct.dataclass
+class Primed:
+    """A decoder that has read its memory and the stems. No shape here depends on how the stems were packed."""
+
+    memory: list[KeyValues]
+    memory_layout: Layout
+    stems: list[KeyValues]  # [packs, items, heads, the longest stem, head width]
+    stories: Array
+
+
+class _Cache(struct.PyTreeNode):
+    layers: list[KeyValues]  # each item's stem, then `beams` slots for each step
+    stem_lengths: Array
+    stories: Array
+
+
+def prime(params: Params, config: ModelConfig, decoder: str, memory: States, prompts: Prompts) -> tuple[Primed, Array]:
+    """One pass of the named decoder. Also returns its states over the packed stems."""
+    apply: Any = functools.partial(Decoder(config).apply, {"params": params[decoder]})
+    read, stems = apply(memory, method=Decoder.read), prompts.stems.layout
+    vectors = embed(params["embedding"], prompts.stems.ids, config)
+    states, written = apply(
+        vectors, stems.positions, causal(stems), read, same_story(stems.stories, memory.layout), method=Decoder.run
+    )
+    unpack = functools.partial(_unpack, prompts.starts, prompts.items.prompts.shape[-1] - 1)
+    return Primed(read, memory.layout, jax.tree.map(unpack, written), prompts.stories), states
+
+
+def continue_prompts(
+    params: Params,
+    config: ModelConfig,
+    decoder: str,
+    primed: Primed,
+    items: Items,
+    strategy: Strategy,
+    skip_a_position: bool = False,
+) -> Found:
+    # One query would leave the fused attention's tiles nearly empty.
+    run = functools.partial(Decoder(config.with_fused(False)).apply, {"params": params[decoder]}, method=Decoder.run)
+    output_matrix = params[OUTPUT_MATRIX[decoder]].astype(config.compute.dtype)  # once, not at every token
+    stem_slots, free_slots = items.prompts.shape[-1] - 1, strategy.max_new_tokens * strategy.beams
+    layers = jax.tree.map(lambda stems: jnp.pad(stems, [(0, 0)] * 3 + [(0, free_slots), (0, 0)]), primed.stems)
+
+    def step(cache: _Cache, tokens: Array, lineage: Array, index: Array) -> tuple[Array, Array, _Cache]:
+        position = cache.stem_lengths + index + (skip_a_position & (index > 0))
+        states, layers = run(
+            embed(params["embedding"], tokens, config),
+            jnp.broadcast_to(position[..., None], tokens.shape),
+            _visible(cache.stem_lengths, stem_slots, lineage, index),
+            primed.memory,
+            same_story(jnp.broadcast_to(cache.stories[..., None], tokens.shape), primed.memory_layout),
+            cache.layers,
+            stem_slots + index * strategy.beams,
+        )
+        return logits_of(states, output_matrix, config.compute), states, cache.replace(layers=layers)
+
+    return search(step, _Cache(layers, (items.prompts >= 0).sum(axis=-1) - 1, primed.stories), items, strategy)
+
+
+def _unpack(starts: Array, stem_slots: int, packed: Array) -> Array:
+    """[packs, rows, heads, length, width] to [packs, items, heads, stem_slots, width]"""
+    packs, _, heads, _, width = packed.shape
+    slots = packed.swapaxes(2, 3).reshape(packs, -1, heads, width)
+    take = jax.vmap(functools.partial(jnp.take, axis=0, mode="clip"))
+    return take(slots, starts[..., None] + jnp.arange(stem_slots)).swapaxes(2, 3)
+
+
+def _visible(stem_lengths: Array, stem_slots: int, lineage: Array, index: Array) -> Array:
+    """[packs, items, beams, the cache's slots]: a beam sees its stem and its own ancestors."""
+    stem = jnp.broadcast_to(jnp.arange(stem_slots) < stem_lengths[..., None, None], (*lineage.shape[:3], stem_slots))
+    return jnp.concatenate([stem, ancestors(lineage, index)], axis=-1)
+
+
+@struct.dataclass
+class Candidates:
+    """Endings to be scored, one to a row."""
+
+    ids: Array  # [packs, rows, length]
+    targets: Array  # [packs, rows, length]
+    stories: Array  # [packs, rows]
+    hidden_events: Array  # [packs, rows]: the number, in its pack, of an event that this row may not see
+
+
+def encode_context(params: Params, context: Tokens, *, config: ModelConfig) -> States:
+    vectors = embed(params["embedding"], context.ids, config)
+    return cast(States, Encoder(config).apply({"params": params["encoder"]}, States(vectors, context.layout)))
+
+
+def read_prompts(
+    params: Params, context: States, prompts: Prompts, *, config: ModelConfig
+) -> tuple[Primed, Array | None]:
+    """Apart from the search, which is three times its size, and need not compile again for each number of rows."""
+    primed, states = prime(params, config, "inference_decoder", context, prompts)
+    return primed, _if_remembered(states, config)
+
+
+def write_events(
+    params: Params, primed: Primed, items: Items, *, config: ModelConfig, strategy: Strategy, release: bool
+) -> tuple[Written, Array | None]:
+    found = continue_prompts(params, config, "inference_decoder", primed, items, strategy, release)
+    return Written(found.tokens, found.lengths), _if_remembered(found.states, config)
+
+
+def _if_remembered(states: Array, config: ModelConfig) -> Array | None:
+    """[packs, slots, width]. Where no ending reads them, the compiler skips most of the stems' last layer."""
+    return None if config.teacher or config.reads_text else states.reshape(len(states), -1, states.shape[-1])
+
+
+def repack_states(_: Params, states: tuple[Array, Array], slots: Tokens) -> States:
+    """`slots.ids` index the states of `read_prompts`, followed by those of `write_events`."""
+    return States(take_each(jnp.concatenate(states, axis=1), slots.ids), slots.layout)
+
+
+def remember(params: Params, context: States, events: States | Tokens, *, config: ModelConfig) -> States:
+    """`events` is the inference decoder's states, or for memory `text` the events' tokens."""
+    if isinstance(events, Tokens):
+        events = States(embed(params["embedding"], events.ids, config), events.layout)
+    return cast(States, CEG(config).apply({"params": params}, context, events, method=CEG.memory))
+
+
+def write_endings(
+    params: Params, memory: States, prompts: Prompts, *, config: ModelConfig, strategy: Strategy
+) -> Written:
+    primed, _ = prime(params, config.with_fused(False), "generation_decoder", memory, prompts)
+    found = continue_prompts(params, config, "generation_decoder", primed, prompts.items, strategy)
+    return Written(found.tokens, found.lengths)
+
+
+def ending_log_probs(
+    params: Params, memory: States, candidates: Candidates, *, config: ModelConfig, first_event: int
+) -> Array:
+    """Each candidate's log-probability, [packs, rows]. The memory's events start at slot `first_event`."""
+    apply = functools.partial(Decoder(config).apply, {"params": params["generation_decoder"]})
+    shape = candidates.ids.shape
+    stories, hidden = (
+        jnp.broadcast_to(array[..., None], shape) for array in (candidates.stories, candidates.hidden_events)
+    )
+    sequences = memory.layout.segment_ids.reshape(shape[0], 1, 1, -1)
+    is_hidden = (hidden.reshape(shape[0], 1, -1, 1) == sequences) & (jnp.arange(sequences.shape[-1]) >= first_event)
+    states, _ = apply(
+        embed(params["embedding"], candidates.ids, config),
+        jnp.broadcast_to(jnp.arange(shape[2]), shape),
+        jnp.broadcast_to(jnp.tri(shape[2], dtype=bool), (*shape, shape[2])),
+        apply(memory, method=Decoder.read),
+        same_story(stories, memory.layout, is_hidden),
+        method=Decoder.run,
+    )
+    return -token_nats(logits_of(states, params["generation_output"], config.compute), candidates.targets).sum(axis=-1)

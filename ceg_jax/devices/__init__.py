@@ -1,0 +1,1 @@
+"""The mesh, joining a cluster, messages between hosts, and the compiler's options."""

@@ -1,0 +1,104 @@
+"""Joining the other hosts of a run, and reporting the devices that it has."""
+
+import logging
+import os
+import shutil
+import socket
+import tempfile
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh
+
+from ceg_jax.devices import nvidia
+from ceg_jax.devices.hosts import gather, is_lead
+from ceg_jax.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """How to reach the other hosts. What is left unset, JAX reads from Slurm, MPI or the TPU slice."""
+
+    coordinator: str | None = None
+    num_processes: int | None = None
+    process_id: int | None = None
+    local_device_ids: list[int] | None = None
+
+    def join(self) -> None:
+        explicit = None not in (self.coordinator, self.num_processes, self.process_id)
+        on_loopback = (self.coordinator or "").startswith(("127.", "localhost:"))
+        device_ids = self.local_device_ids
+        if device_ids is None and _one_process_a_host() and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+            device_ids = []  # no limit; left unset, JAX gives each task of Slurm or MPI a single GPU
+        jax.config.update("jax_enable_preemption_service", False)  # SIGTERM is ours to handle
+        try:
+            jax.distributed.initialize(
+                self.coordinator,
+                self.num_processes,
+                self.process_id,
+                device_ids,
+                cluster_detection_method="deactivate" if explicit else None,
+                coordinator_bind_address=self.coordinator if on_loopback else None,
+            )
+        except ValueError as error:
+            raise UserError(f"--distributed: {error} Give --coordinator, --num_processes and --process_id.") from error
+        _keep_only_a_shared_cache()
+
+
+def _one_process_a_host() -> bool:
+    slurm_tasks = os.environ.get("SLURM_NTASKS")
+    under_slurm = slurm_tasks is not None and slurm_tasks == os.environ.get("SLURM_STEP_NUM_NODES")
+    return under_slurm or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1"
+
+
+def _keep_only_a_shared_cache() -> None:
+    """Only the lead writes compiled programs. If it alone found one again, it would skip its share of the tuning of
+    GPU kernels, and the other hosts would wait for that share until they timed out."""
+    folder, enabled = (jax.config.values[key] for key in ("jax_compilation_cache_dir", "jax_enable_compilation_cache"))
+    jax.config.update("jax_enable_compilation_cache", False)  # to gather is to compile
+    with ExitStack() as stack:
+        mark = None
+        if folder and "://" not in folder and is_lead():
+            with suppress(OSError):
+                Path(folder).mkdir(parents=True, exist_ok=True)
+                mark = Path(stack.enter_context(tempfile.NamedTemporaryFile(dir=folder)).name).name
+        mark = gather(mark)[0]
+        shared = all(gather(bool(enabled and folder and ("://" in folder or (mark and Path(folder, mark).exists())))))
+    jax.config.update("jax_enable_compilation_cache", shared)
+    compilation_cache.reset_cache()  # JAX asks only once whether it is on
+    if enabled and folder and not shared and is_lead():
+        log.warning(
+            "Not every host sees %s, so compiled programs are not kept and a restart compiles again. "
+            "Set JAX_COMPILATION_CACHE_DIR to a folder that all hosts see.",
+            folder,
+        )
+
+
+def log_devices(mesh: Mesh) -> None:
+    platform = jax.default_backend()
+    log.info(
+        "platform %s (%s), hosts %d, devices %d, mesh data=%d x fsdp=%d",
+        platform,
+        mesh.devices.flat[0].device_kind,
+        jax.process_count(),
+        mesh.size,
+        *mesh.devices.shape,
+    )
+    for warning in device_warnings():
+        log.warning(warning)
+
+
+def device_warnings() -> list[str]:
+    """GPUs left unused, and libraries that clash. With several hosts, all must call this."""
+    platform = jax.default_backend()
+    if platform == "cpu" and shutil.which("nvidia-smi") and Path("/dev/nvidiactl").exists():
+        return ['This machine has an NVIDIA GPU, but JAX is on the CPU. Install it with: pip install ".[cuda]"']
+    if platform != "gpu":
+        return []
+    processes = gather([socket.gethostname(), nvidia.visible_gpus(), jax.local_device_count()])
+    return [*nvidia.unused_gpus(processes), *nvidia.clashing_libraries()]

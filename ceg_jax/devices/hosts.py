@@ -1,0 +1,44 @@
+"""Messages between the hosts of a run. With one host, nothing is sent."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from pydantic import TypeAdapter
+
+from ceg_jax.errors import UserError
+
+
+def is_lead() -> bool:
+    """The one host that writes logs and files."""
+    return jax.process_index() == 0
+
+
+def on_lead(work: Callable[[], Any]) -> Any:
+    """Runs `work` on the lead host alone. Every host waits, and gets its result (as JSON) or its refusal."""
+    if jax.process_count() == 1:
+        return work()
+    try:
+        mine = {"result": work() if is_lead() else None}
+    except (UserError, OSError) as error:
+        mine = {"error": str(error)}
+    lead = gather(mine)[0]
+    if "error" in lead:
+        raise UserError(lead["error"])
+    return lead["result"]
+
+
+def gather(value: Any, kind: Any = Any) -> list[Any]:
+    """Returns every host's value, in order of host. A value travels as JSON, and is built again as `kind`."""
+    if jax.process_count() == 1:
+        return [value]
+    mine = json.dumps(value, default=dataclasses.asdict).encode()
+    sizes = multihost_utils.process_allgather(np.int32(len(mine)))
+    room = 2 ** math.ceil(math.log2(max(sizes.max(), 1)))  # few sizes, so few compilations
+    padded = multihost_utils.process_allgather(np.frombuffer(mine.ljust(room), np.uint8))
+    return [TypeAdapter(kind).validate_python(json.loads(row.tobytes())) for row in padded]

@@ -1,1 +1,0 @@
-"""Writing events, and then the ending."""

@@ -1,0 +1,1 @@
+"""The interface that every model implements, and training, generating and saving through it."""

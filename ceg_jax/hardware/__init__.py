@@ -1,0 +1,1 @@
+"""What needs no run: plans of its cost, checks of a machine, and descriptions of devices."""

@@ -1,1 +1,0 @@
-"""BART's encoder and decoder."""

@@ -1,0 +1,192 @@
+"""The layers of a Transformer. Activations are [packs, rows, length, width]."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from ceg_jax.nn.cpu import computed_once, for_each_token, recomputed, row_sums
+from ceg_jax.nn.dropout import Dropout, Seed, dropout_of
+from ceg_jax.nn.kernels.attention import fused_attention
+from ceg_jax.nn.kernels.residual_norm import EPSILON, fused_residual_norm
+from ceg_jax.nn.ops import MASKED, einsum
+from ceg_jax.settings import Compute
+from ceg_jax.storage.tensors import Params
+
+INITIAL_WEIGHTS = nn.initializers.normal(0.02)
+PROJECTED = "projected"  # names a layer's result, for jax.checkpoint
+
+
+class Affine(NamedTuple):
+    """A layer's result with its bias not yet added, so that the next kernel can add it, and sum its gradient."""
+
+    product: Array  # [tokens, features]
+    bias: Array
+
+    def summed(self) -> Array:
+        return checkpoint_name(_add_bias(*self), PROJECTED)
+
+
+@jax.custom_jvp
+def _add_bias(rows: Array, bias: Array) -> Array:
+    """In the rows' own type, in which cuBLAS does it for free. The bias's gradient is still summed in float32."""
+    return rows + bias.astype(rows.dtype)
+
+
+@_add_bias.defjvp
+def _derivative(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    rows, bias = tangents
+    return _add_bias(*primals), (rows + for_each_token(bias, len(rows))).astype(rows.dtype)
+
+
+class Dense(nn.Module):
+    features: int
+    compute: Compute
+
+    @nn.compact
+    def __call__(self, x: Array) -> Affine:
+        kernel = self.param("kernel", INITIAL_WEIGHTS, (x.shape[-1], self.features))
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        rows = einsum("ti,io->to", x.reshape(-1, x.shape[-1]), kernel, self.compute)
+        return Affine(checkpoint_name(rows, PROJECTED), bias)
+
+
+def linear(layer: Params, x: Array, compute: Compute) -> Array:
+    """For a model that is no Flax module. `layer` has a kernel, and may have a bias. The result is float32."""
+    rows = einsum("ti,io->to", x.reshape(-1, x.shape[-1]), layer["kernel"], compute, "float32")
+    return (Affine(rows, layer["bias"]).summed() if "bias" in layer else rows).reshape(*x.shape[:-1], rows.shape[-1])
+
+
+def new_linear(key: Array, inputs: int, outputs: int, *, bias: bool = False) -> Params:
+    """As TensorFlow starts one."""
+    layer = {"kernel": nn.initializers.glorot_uniform()(key, (inputs, outputs))}
+    return layer | {"bias": jax.numpy.zeros(outputs)} if bias else layer
+
+
+class LayerNorm(nn.Module):
+    width: int
+    compute: Compute
+    branch_dropout: float = 0.0
+
+    def setup(self) -> None:
+        self.scale = self.param("scale", nn.initializers.ones, (self.width,))
+        self.bias = self.param("bias", nn.initializers.zeros, (self.width,))
+
+    def __call__(self, x: Array) -> Array:
+        y = standardise(x.reshape(-1, x.shape[-1]).astype(jnp.float32))
+        y = y * for_each_token(self.scale, len(y)) + for_each_token(self.bias, len(y))
+        return computed_once(y.astype(self.compute.dtype)).reshape(x.shape)
+
+    def of_sum(self, x: Array, branch: Affine, seed: Seed) -> Array:
+        """LayerNorm(x + dropout(branch)), which ends each part of a layer."""
+        dropout = dropout_of(self, seed, self.branch_dropout)
+        if self.compute.fused:
+            rows = x.reshape(branch.product.shape)
+            return fused_residual_norm(rows, *branch, self.scale, self.bias, dropout).reshape(x.shape)
+        return self(x + dropout.drop(branch.summed()).reshape(x.shape))
+
+
+@jax.custom_jvp
+def standardise(x: Array) -> Array:
+    """Gives each row mean 0 and variance 1. Its derivative is written out, so that it needs the result and not `x`."""
+    return _with_inverse_deviation(x)[0]
+
+
+@standardise.defjvp
+def _derivative2(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    y, inverse_deviation = _with_inverse_deviation(*primals)
+    change = computed_once(*tangents) * inverse_deviation
+    return y, computed_once(change - _mean(change) - y * _mean(change * y))
+
+
+def _with_inverse_deviation(x: Array) -> tuple[Array, Array]:
+    x = computed_once(x)
+    centred = x - _mean(x)
+    inverse_deviation = jax.lax.rsqrt(_mean(jnp.square(centred)) + EPSILON)
+    return computed_once(centred * inverse_deviation), inverse_deviation
+
+
+def _mean(rows: Array) -> Array:
+    return row_sums(rows) / rows.shape[-1]
+
+
+def gelu(x: Array) -> Array:
+    """The exact GELU, not the tanh approximation that is JAX's default."""
+    return 0.5 * x * (1 + jax.lax.erf(x / math.sqrt(2)))
+
+
+# The backward pass needs only `hidden`, and none of the float32 steps.
+@functools.partial(jax.checkpoint, static_argnums=0)
+def _activate(name: str, hidden: Array, dropout: Dropout) -> Array:
+    activations: dict[str, Callable[[Array], Array]] = {"gelu": gelu, "gelu_new": jax.nn.gelu, "relu": jax.nn.relu}
+    return dropout.drop(activations[name](hidden.astype(jnp.float32))).astype(hidden.dtype)
+
+
+class FeedForward(nn.Module):
+    hidden: int
+    activation: str  # as transformers names it
+    dropout: float
+    compute: Compute
+
+    @nn.compact
+    def __call__(self, x: Array, seed: Seed) -> Affine:
+        dropout = dropout_of(self, seed, self.dropout)
+
+        def narrow(_: nn.Module, hidden: Array) -> Affine:
+            return Dense(x.shape[-1], self.compute, name="down")(_activate(self.activation, hidden, dropout))
+
+        return recomputed(narrow)(self, Dense(self.hidden, self.compute, name="up")(x).summed())
+
+
+@struct.dataclass
+class KeyValues:
+    keys: Array  # [packs, rows, heads, length, head width]
+    values: Array
+
+    def write(self, new: "KeyValues", slot: Array) -> "KeyValues":
+        written = jax.tree.map(lambda old, part: jax.lax.dynamic_update_slice_in_dim(old, part, slot, 3), self, new)
+        return jax.tree.map(computed_once, written)  # a second write, for a second reader, would copy the cache
+
+
+class Attention(nn.Module):
+    width: int
+    heads: int
+    dropout: float
+    compute: Compute
+
+    def setup(self) -> None:
+        self.query, self.key, self.value, self.output = (Dense(self.width, self.compute) for _ in range(4))
+
+    def project(self, x: Array) -> KeyValues:
+        # The keys' bias moves all of a query's scores alike, so the softmax never sees it.
+        return KeyValues(self._by_head(self.key(x).product, x), self._by_head(self.value(x).summed(), x))
+
+    def __call__(self, x: Array, attended: KeyValues, mask: Array, seed: Seed) -> Affine:
+        """`mask` is [packs, rows, queries, keys]. Where it has one row, all the pack's rows share their keys."""
+        queries = self._by_head(self.query(x).summed(), mask)
+        dropout = dropout_of(self, seed, self.dropout)
+        mixed = attend(queries, attended, mask, dropout, self.compute)
+        return self.output(mixed.swapaxes(2, 3).reshape(x.shape))
+
+    def _by_head(self, vectors: Array, like: Array) -> Array:
+        return vectors.reshape(*like.shape[:3], self.heads, -1).swapaxes(2, 3)
+
+
+def attend(queries: Array, attended: KeyValues, mask: Array, dropout: Dropout, compute: Compute) -> Array:
+    """A mask of floats is added to the logits."""
+    is_bias = jnp.issubdtype(mask.dtype, jnp.floating)
+    if compute.fused and not is_bias:  # the compiler cancels these transposes against the caller's
+        groups = (jax.lax.collapse(x.swapaxes(2, 3), 0, 2) for x in (queries, attended.keys, attended.values))
+        mixed = fused_attention(*groups, jax.lax.collapse(mask, 0, 2), dropout)
+        return mixed.reshape(*mask.shape[:2], *mixed.shape[1:]).swapaxes(2, 3)
+    scores = einsum("prhqd,prhkd->prhqk", queries, attended.keys, compute, "float32")
+    scores, mask = scores / math.sqrt(queries.shape[-1]), mask[:, :, None]
+    weights = jax.nn.softmax(scores + mask if is_bias else jnp.where(mask, scores, MASKED))
+    return einsum("prhqk,prhkd->prhqd", dropout.drop(weights).astype(queries.dtype), attended.values, compute)

@@ -16,7 +16,8 @@ from ceg_jax.errors import UserError
 
 DType = Literal["float32", "bfloat16"]
 Precision = Literal["default", "high", "highest"]
-DTYPES, PRECISIONS = get_args(DType), get_args(Precision)
+Memory = Literal["states", "text", "none"]  # what CEG's ending reads of its events
+DTYPES, PRECISIONS, MEMORIES = get_args(DType), get_args(Precision), get_args(Memory)
 GIVEN_CHOICES = ("given", "shuffled")  # under which the data's events are read
 EVENT_CHOICES = ("generated", *GIVEN_CHOICES, "none")
 _NEEDS = {"length_penalty": "beams", "top_p": "samples", "temperature": "samples"}

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ceg_jax.baselines.recurrence import Multiply
-from ceg_jax.nn.cpu import computed_once, for_each_token
+from ceg_jax.nn.cpu import computed_once
 from ceg_jax.nn.layers import linear
 from ceg_jax.nn.ops import einsum
 from ceg_jax.settings import Compute
@@ -117,5 +117,5 @@ def advance_stack(
     for number, (before, bias) in enumerate(zip(others, biases, strict=True), 1):
         below = layers[-1].hidden * kept[number - 1] if kept else layers[-1].hidden
         gates = multiply(f"input {number}", below) + multiply(f"recurrent {number}", before.hidden)
-        layers.append(lstm(gates + for_each_token(bias, len(gates)), before.cell))
+        layers.append(lstm(gates + bias, before.cell))
     return layers

@@ -23,7 +23,7 @@ def multiplier(matrices: dict[str, Array], compute: Compute) -> Multiply:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def recur(cell: Cell, compute: Compute, matrices: dict[str, Array], shared: Any, carry: Any, inputs: Any) -> Any:
-    """The cell's outputs over inputs of [steps, rows, ...]. It may use no array but those that it is given."""
+    """Returns the cell's outputs over inputs of [steps, rows, ...]. It may use no array but those that it is given."""
     return jax.lax.scan(functools.partial(cell, multiplier(matrices, compute), shared), carry, inputs)[1]
 
 

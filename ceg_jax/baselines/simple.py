@@ -73,7 +73,10 @@ class SimpleFamily(Family):
     def init(self, key: Array) -> Params: ...
 
     def start(self, params: Params, contexts: Array) -> Any:
-        """The state before the first token, from contexts of [rows, length]. Each of its arrays has a row for each."""
+        """Returns the state before the first token, from contexts of [rows, length].
+
+        Each of its arrays has a row for each.
+        """
         raise UserError(f"{type(self).__name__} needs the methods start and step.")
 
     def step(self, params: Params, state: Any, tokens: Array) -> tuple[Array, Any]:
@@ -81,11 +84,11 @@ class SimpleFamily(Family):
         raise UserError(f"{type(self).__name__} needs the methods start and step.")
 
     def reading(self, stories: Sequence[Story], contexts: Ragged, table: np.ndarray) -> Any:
-        """What `continuation` reads of the stories that `table` lays out: arrays that start with its axes."""
+        """Returns what `continuation` reads of the stories that `table` lays out: arrays that start with its axes."""
         return padded(contexts, table, round_up(int(contexts.lengths().max(initial=1)), ROUNDING))
 
     def continuation(self, params: Params, reading: Any, beams: int, steps: int) -> tuple[StepFunction, Any]:
-        """The search's step function, and its cache with a row for each context."""
+        """Returns the search's step function, and its cache with a row for each context."""
         return recurrent_continuation(functools.partial(self.step, params), self.start(params, reading), beams)
 
     def for_writing(self, cache: Any, seeds: Array) -> Any:
@@ -94,7 +97,7 @@ class SimpleFamily(Family):
 
     @classmethod
     def create(cls, options: Any, stories: Sequence[Story]) -> Self:
-        """A new model's spec, given its training stories."""
+        """Returns a new model's spec, given its training stories."""
         texts = (text for story in stories for text in (*story.context, story.ending or ""))
         return cls(options, cls.WORDS.of(texts, getattr(options, "vocabulary", cls.VOCABULARY)))
 
@@ -103,7 +106,7 @@ class SimpleFamily(Family):
 
     @property
     def max_tokens(self) -> int:
-        """In a context, and in an ending."""
+        """The most tokens in a context, and in an ending."""
         return 4096
 
     def usable_part(self, graph: Graph, stories: Sequence[Story]) -> Arrays:
@@ -169,7 +172,7 @@ class SimpleFamily(Family):
         return self.PACKER(examples, Division.of(batch_size, devices, micro_batch_size, self.PACKER.STORIES_PER_PACK))
 
     def flops(self, batch: Any) -> float:
-        """A rough guess: that each of the endings' tokens meets every weight once."""
+        """Guesses that each of the endings' tokens meets every weight once."""
         return 6.0 * self._weight_count * np.count_nonzero(batch.targets != NOTHING)
 
     @functools.cached_property
@@ -203,7 +206,7 @@ class SimpleWriter:
     def _write_tokens(
         self, contexts: Ragged, reading: Any, options: DecodeOptions, lengths: Any = None
     ) -> list[TokenLists]:
-        """Each story's ending, or its samples. `lengths` caps each story's on its own."""
+        """Returns each story's ending, or its samples. `lengths` caps each story's on its own."""
         tokenizer, copies = self._spec.tokenizer, max(options.samples, 1)
         steps = min(options.max_new_tokens, self._spec.max_tokens)
         limits = np.full(len(contexts), steps) if lengths is None else np.minimum(lengths, steps)
@@ -238,13 +241,13 @@ class SimpleWriter:
         return spec.flops(spec.packer(pairs, len(pairs)).batch(np.arange(len(pairs)))) * spec.DECODING_SHARE
 
     def _read(self, stories: Sequence[Story]) -> tuple[Ragged, Any]:
-        """The contexts' tokens, and the model's input. No gold ending reaches either."""
+        """Returns the contexts' tokens, and the model's input. No gold ending reaches either."""
         bare = [Story(story.context, origin=story.origin) for story in stories]
         contexts = self._spec.checked_pairs(bare).contexts
         return contexts, self._spec.reading(bare, contexts, self._table([1] * len(bare)))
 
     def _table(self, counts: Sequence[int]) -> np.ndarray:
-        """[packs, items]: numbers the stories' sequences in turn, and gives each story as many places as any needs."""
+        """Numbers the stories' sequences in turn as [packs, items], and gives every story as many places."""
         filled = np.arange(max(counts)) < np.pad(counts, (0, self._batch_size - len(counts)))[:, None]
         return np.where(filled.ravel(), filled.cumsum() - 1, NOTHING).reshape(self._devices.mesh.size, -1)
 
@@ -258,7 +261,7 @@ def write_endings(params: Params, reading: Any, items: Items, *, spec: SimpleFam
 
 
 def ending_log_probs(params: Params, reading: Any, endings: Array, targets: Array, *, spec: SimpleFamily) -> Array:
-    """Each ending's log-probability, [1, items], by feeding it to the step function."""
+    """Returns each ending's log-probability, [1, items], by feeding it to the step function."""
     steps = endings.shape[-1]
     step, cache = spec.continuation(params, jax.tree.map(lambda array: array[0], reading), 1, steps)
     lineage = jnp.zeros_like(endings[:, :, None])

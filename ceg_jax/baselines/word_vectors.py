@@ -47,7 +47,10 @@ class VectorFamily(SimpleFamily):
         return {"model.word_vectors": lambda: file_fingerprint(storage.locate(name))} if name else {}
 
     def _starting_vectors(self) -> dict[int, np.ndarray]:
-        """By id. A word takes its own spelling's vector, or else its lower-case form's, or else another case's."""
+        """Returns vectors by id.
+
+        A word takes its own spelling's vector, or else its lower-case form's, or else another case's.
+        """
         ids = {word: id for word, id in self.tokenizer.vocabulary().items() if self.tokenizer.id_of_word(word) >= 0}
         spellings: dict[str, dict[str, np.ndarray]] = {_plain(word): {} for word in ids}
         for word, vector in self._vectors(lambda word: _plain(word) in spellings):

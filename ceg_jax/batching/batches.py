@@ -43,7 +43,7 @@ class Division:
 
 
 def stories_for_a_cpu(stories: int, tokens: int) -> int:
-    """A micro-batch, given the size of all the examples."""
+    """Chooses a micro-batch, given the size of all the examples."""
     return max(1, round(CPU_MICRO_BATCH_TOKENS * stories / tokens))
 
 
@@ -51,11 +51,11 @@ class Shape(Protocol):
     """The size of one pack on every ragged axis: a NamedTuple of ints."""
 
     def holds(self, other: Any) -> bool:
-        """Whether what was laid out for `other` also fits this."""
+        """Tells whether what was laid out for `other` also fits this."""
 
     @property
     def work(self) -> int:
-        """Roughly in proportion to a step's time."""
+        """A measure that is roughly in proportion to a step's time."""
 
 
 class Packer(ABC):
@@ -67,7 +67,7 @@ class Packer(ABC):
 
     @abstractmethod
     def shapes(self, tables: np.ndarray) -> Sequence[Shape]:
-        """The few that a run of these dealt steps compiles for, smallest first."""
+        """Chooses the few shapes that a run of these dealt steps compiles for, smallest first."""
 
     @abstractmethod
     def shape_for(self, table: np.ndarray, shapes: Sequence[Any], packs: slice = slice(None)) -> Shape:
@@ -78,7 +78,7 @@ class Packer(ABC):
         """Returns the batch of some packs: a pytree whose arrays all start with the packs' axis."""
 
     def at_step(self, seed: int, step: int) -> Self:
-        """For a family that draws something afresh at each step of training, alike on any devices."""
+        """Returns the packer of one step, for a family that draws something afresh at each, alike on any devices."""
         return self
 
     def batch(self, stories: np.ndarray, shapes: tuple[Shape, ...] = ()) -> Any:
@@ -87,7 +87,7 @@ class Packer(ABC):
         return self.fill(table, self.shape_for(table, shapes))
 
     def deal(self, stories: np.ndarray) -> np.ndarray:
-        """[steps, stories] to [steps, packs, stories a pack]: by size, back and forth, so that packs come out even."""
+        """Deals [steps, stories] into [steps, packs, stories a pack] by size, back and forth, to even out the packs."""
         packs, per_pack = self.division.packs, self.division.stories_per_pack
         if gaps := packs * per_pack - stories.shape[1]:
             stories = np.pad(stories, [(0, 0), (0, gaps)], constant_values=NOTHING)
@@ -129,13 +129,13 @@ class Batches:
         return self.packer.at_step(self.seed, step).fill(table, shape)
 
     def common_shape(self, step: int, chosen: Sequence[Shape]) -> Shape:
-        """One shape for all of a step's parts, given the one that each chose."""
+        """Returns one shape for all of a step's parts, given the one that each chose."""
         for shape in self.shapes:
             if all(shape.holds(theirs) for theirs in chosen):
                 return shape
         return self.packer.shape_for(self.table(step), self.shapes)  # an outlier: only packing it whole tells
 
     def _shuffle(self, epoch: int) -> np.ndarray:
-        """[steps, batch size]"""
+        """Returns an epoch's order as [steps, batch size]."""
         order = np.random.default_rng([self.seed, epoch]).permutation(len(self.packer.examples))
         return np.pad(order, (0, -len(order) % self._batch_size), constant_values=NOTHING).reshape(-1, self._batch_size)

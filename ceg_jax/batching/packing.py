@@ -52,12 +52,12 @@ class Segments:
 
     @classmethod
     def of_stories(cls, table: np.ndarray) -> "Segments":
-        """One sequence for each story in `table`: [packs, stories a pack], with NOTHING in the gaps."""
+        """Returns one sequence for each story in `table`: [packs, stories a pack], with NOTHING in the gaps."""
         packs, stories = np.nonzero(table != NOTHING)
         return cls(table[packs, stories], packs, stories)
 
     def expand(self, firsts: np.ndarray, counts: np.ndarray) -> "Segments":
-        """From stories to their events, given each story's first event and their number."""
+        """Goes from stories to their events, given each story's first event and their number."""
         counts = counts[self.indices]
         return Segments(spans(firsts[self.indices], counts), self.packs.repeat(counts), self.stories.repeat(counts))
 
@@ -122,7 +122,10 @@ class Placement:
 
 
 def fill_rows(lengths: Sequence[int], row_length: int) -> list[int]:
-    """Each sequence's start, as row * row_length + column. Long ones go first; each row ends on the closest fit."""
+    """Returns each sequence's start, as row * row_length + column.
+
+    Long ones go first; each row ends on the closest fit.
+    """
     waiting: list[list[int]] = [[] for _ in range(row_length + 1)]
     for index, length in enumerate(lengths):
         waiting[length].append(index)
@@ -142,7 +145,7 @@ def fill_rows(lengths: Sequence[int], row_length: int) -> list[int]:
 
 
 def _next_size(gap: int, sizes: list[int], waiting: list[list[int]]) -> int:
-    """The longest size that fills the gap, alone or with one more; or else one that leaves room for another."""
+    """Returns the longest size that fills the gap, alone or with one more; or else one that leaves room for another."""
     if waiting[gap]:
         return gap
     roomy = 0

@@ -47,7 +47,7 @@ class Pairs:
 
 
 def padded(sequences: Ragged, table: np.ndarray, length: int) -> np.ndarray:
-    """[*table.shape, length]: the sequences that `table` indexes, padded with NOTHING, which it may hold too."""
+    """Pads the sequences that `table` indexes to [*table.shape, length] with NOTHING, which it may hold too."""
     chosen = sequences.take(table[table != NOTHING])
     lengths = np.zeros(table.shape, np.int64)
     lengths[table != NOTHING] = chosen.lengths()
@@ -57,21 +57,24 @@ def padded(sequences: Ragged, table: np.ndarray, length: int) -> np.ndarray:
 
 
 def targets_of(endings: np.ndarray, end: int) -> np.ndarray:
-    """The token after each of these padded endings'."""
+    """Returns the token after each of these padded endings'."""
     following = np.full_like(endings, NOTHING)
     following[..., :-1] = endings[..., 1:]
     return np.where((endings != NOTHING) & (following == NOTHING), np.int32(end), following)
 
 
 def pooled_labels(targets: np.ndarray, packs: int, size: int) -> Labels:
-    """From targets of [all packs, steps]. A micro-batch of `packs` shares its labels: a slot indexes [steps, packs]."""
+    """Takes targets of [all packs, steps].
+
+    A micro-batch of `packs` shares its labels: a slot indexes [steps, packs].
+    """
     pooled = targets.reshape(len(targets) // packs, packs, -1).swapaxes(1, 2).reshape(len(targets) // packs, -1)
     slots = np.argsort(pooled == NOTHING, axis=1, kind="stable")[:, : packs * size].astype(np.int32)
     return Labels(*(array.reshape(len(targets), -1) for array in (slots, np.take_along_axis(pooled, slots, 1))))
 
 
 def pooled_capacity(labels: np.ndarray, packs: int) -> np.ndarray:
-    """The `size` that each step needs, from counts of [steps, all packs, stories a pack]."""
+    """Returns the `size` that each step needs, from counts of [steps, all packs, stories a pack]."""
     return -(-labels.sum(axis=2).reshape(len(labels), -1, packs).sum(axis=2).max(axis=1) // packs)
 
 
@@ -110,7 +113,7 @@ class PairPacker(Packer):
         self._lengths = [np.append(lengths, 0) for lengths in self.measures()]
 
     def measures(self) -> Sequence[np.ndarray]:
-        """The lengths that `needs` takes, for each example."""
+        """Returns the lengths that `needs` takes, for each example."""
         return self.examples.contexts.lengths(), self.examples.endings.lengths()
 
     def needs(self, *lengths: Any, **_: Any) -> tuple[Any, Any, Any]:

@@ -24,7 +24,7 @@ class Ragged:
 
     @classmethod
     def repeated(cls, values: Sequence[int], where: np.ndarray) -> "Ragged":
-        """A sequence for each of `where`: `values` if it is true, or else nothing."""
+        """Returns a sequence for each of `where`: `values` if it is true, or else nothing."""
         return cls(np.tile(np.array(values, np.int32), where.sum()), offsets_of(where * len(values)))
 
     @classmethod
@@ -43,7 +43,7 @@ class Ragged:
         return np.diff(self.offsets) if indices is None else self.offsets[indices + 1] - self.offsets[indices]
 
     def take(self, indices: np.ndarray, skip: np.ndarray | int = 0) -> "Ragged":
-        """The sequences at `indices`, each without its first `skip` values."""
+        """Returns the sequences at `indices`, each without its first `skip` values."""
         lengths = self.lengths(indices) - skip
         return Ragged(self.values[spans(self.offsets[indices] + skip, lengths)], offsets_of(lengths))
 
@@ -65,5 +65,5 @@ def spans(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
 
 
 def ranks_among_equals(rising: np.ndarray) -> np.ndarray:
-    """[0, 1, 0, 1, 2] for [3, 3, 7, 7, 7]."""
+    """Returns [0, 1, 0, 1, 2] for [3, 3, 7, 7, 7]."""
     return np.arange(len(rising)) - rising.searchsorted(rising)

@@ -39,7 +39,7 @@ class Tokenizer(ABC):
         self.start, self.end, self.pad = map(self.id_of, (self.START, self.END, self.PAD))
 
     def id_of(self, token: str) -> int:
-        """-1 if there is no such token."""
+        """Returns -1 if there is no such token."""
         id = self._backend.token_to_id(token)
         return -1 if id is None else id
 
@@ -64,7 +64,7 @@ class Tokenizer(ABC):
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_flat(self, texts: Iterable[str]) -> Ragged:
-        """The tokens that `encode` gives, several times sooner: each distinct word is tokenised once."""
+        """Returns the tokens that `encode` gives, several times sooner: each distinct word is tokenised once."""
         number_of = collections.defaultdict[str, int](itertools.count().__next__)
         numbers, counts = list[int](), list[int]()
         for words in map(self._piece.findall, texts):
@@ -120,7 +120,7 @@ class ByteTokenizer(Tokenizer):
         return tuple(sorted(id for id, token in added.items() if token.special and id != self.end))
 
     def rules(self) -> list[Any]:
-        """All that decides a text's tokens, however the library's version spells it."""
+        """Returns all that decides a text's tokens, however the library's version spells it."""
         stored = json.loads(self._backend.to_str())
         merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in stored["model"]["merges"]]
         return [self.checksum, merges, sorted(self.added), stored["normalizer"], self.adds_prefix_space]
@@ -130,9 +130,10 @@ class ByteTokenizer(Tokenizer):
 
 
 def _as_declared(backend: tokenizers.Tokenizer, folder: Place, special: tuple[str, ...]) -> tokenizers.Tokenizer:
-    """With what the folder's other files say of it. An added token stays special only if it has a role, as padding.
+    """Applies what the folder's other files say of the tokenizer.
 
-    One such as [MALE] stands in stories. Left special, it would be split like "</s>" and lost in decoding.
+    An added token stays special only if it has a role, as padding. One such as [MALE] stands in stories. Left special,
+    it would be split like "</s>" and lost in decoding.
     """
     declared = _declarations(folder)
     stored = json.loads(backend.to_str())

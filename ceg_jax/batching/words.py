@@ -27,7 +27,7 @@ class WordTokenizer(Tokenizer):
 
     @classmethod
     def of(cls, texts: Iterable[str], size: int) -> Self:
-        """The special tokens and the commonest words, `size` in all at most."""
+        """Returns the special tokens and the commonest words, `size` in all at most."""
         counts = collections.Counter(word for text in texts for word in cls.words(text))
         return cls.of_words(word for word, _ in counts.most_common(size - len(cls.SPECIAL_TOKENS)))
 
@@ -44,7 +44,7 @@ class WordTokenizer(Tokenizer):
             raise UserError(f"{folder / 'tokenizer.json'} is missing or damaged: {error}") from error
 
     def id_of_word(self, word: str) -> int:
-        """-1 if it is not one of the vocabulary's words."""
+        """Returns -1 if it is not one of the vocabulary's words."""
         return -1 if word in self.SPECIAL_TOKENS else self.id_of(word)
 
     @property

@@ -34,7 +34,7 @@ class KeyItem:
 
 
 def read_answer_key(path: Place) -> list[KeyItem]:
-    """One item for each filled dimension of each row. Nothing is skipped, since that would change the score."""
+    """Returns one item for each filled dimension of each row. Nothing is skipped, since that would change the score."""
     items = [item for row in read_table(path, COLUMNS) for item in _items(row)]
     if not items:
         raise UserError(f"{path} holds no statements.")
@@ -75,7 +75,7 @@ def event_bleu(events: Sequence[str], references: Sequence[Sequence[str]]) -> fl
 
 
 def answerable(items: Sequence[KeyItem], model: Preprocessor) -> list[KeyItem]:
-    """The items of the model's relations, about a sentence that it reads."""
+    """Returns the items of the model's relations, about a sentence that it reads."""
     names = {relation.name for relation in model.relations}
     return [i for i in items if i.relation in names and (model.reads_ending or i.sentence < len(i.story) - 1)]
 

@@ -61,7 +61,7 @@ class PackShape(NamedTuple):
 
 
 def choose_shapes(demand: Demand, rows_of: Callable[[int, int], tuple[int, int]], trials: int) -> list[PackShape]:
-    """Up to three shapes for the usual steps, smallest first, then one for the outliers.
+    """Chooses up to three shapes for the usual steps, smallest first, then one for the outliers.
 
     Only packing a step tells its rows: `rows_of(step, row_length)` gives those of its events and of their texts. That
     is tried on the first `trials` steps, which are a fair sample, and on as many of the largest.
@@ -71,7 +71,7 @@ def choose_shapes(demand: Demand, rows_of: Callable[[int, int], tuple[int, int]]
     )
 
     def needs(steps: np.ndarray, row_length: int) -> np.ndarray:
-        """[steps, PackShape's axes]"""
+        """Returns [steps, PackShape's axes]."""
         rows = np.array([rows_of(step, row_length) for step in steps])
         return np.column_stack([rows[:, 0], other_axes[steps], rows[:, 1], np.full(len(steps), row_length)])
 
@@ -97,7 +97,7 @@ def row_length_for(longest: int) -> int:
 
 
 def _cheapest_ceilings(costs: np.ndarray, count: int) -> tuple[int, ...]:
-    """The `count` sizes that waste least when each cost is rounded up to one of them."""
+    """Returns the `count` sizes that waste least when each cost is rounded up to one of them."""
     candidates = np.unique(np.quantile(costs, np.linspace(0, 1, 41), method="higher")).tolist()
     below = {ceiling: int((costs <= ceiling).sum()) for ceiling in candidates}
 

@@ -1,15 +1,14 @@
 """What fixes CEG: BART's sizes, what the generation decoder reads, and how it computes."""
 
 from dataclasses import dataclass, field, fields
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from ceg_jax.errors import UserError
 from ceg_jax.nn.bart import StackConfig
+from ceg_jax.settings import Memory
 
-Memory = Literal["states", "text", "none"]
-MEMORIES = get_args(Memory)
 ONLY_IN_TRAINING = ("event_weight", "ending_weight", "event_dropout", "label_smoothing")
 
 

@@ -49,7 +49,7 @@ class _Cache(struct.PyTreeNode):
 
 
 def prime(params: Params, config: ModelConfig, decoder: str, memory: States, prompts: Prompts) -> tuple[Primed, Array]:
-    """One pass of the named decoder. Also returns its states over the packed stems."""
+    """Runs the named decoder once over the stems. Also returns its states over the packed stems."""
     apply: Any = functools.partial(Decoder(config).apply, {"params": params[decoder]})
     read, stems = apply(memory, method=Decoder.read), prompts.stems.layout
     vectors = embed(params["embedding"], prompts.stems.ids, config)
@@ -92,7 +92,7 @@ def continue_prompts(
 
 
 def _unpack(starts: Array, stem_slots: int, packed: Array) -> Array:
-    """[packs, rows, heads, length, width] to [packs, items, heads, stem_slots, width]"""
+    """Maps [packs, rows, heads, length, width] to [packs, items, heads, stem_slots, width]."""
     packs, _, heads, _, width = packed.shape
     slots = packed.swapaxes(2, 3).reshape(packs, -1, heads, width)
     take = jax.vmap(functools.partial(jnp.take, axis=0, mode="clip"))
@@ -100,7 +100,7 @@ def _unpack(starts: Array, stem_slots: int, packed: Array) -> Array:
 
 
 def _visible(stem_lengths: Array, stem_slots: int, lineage: Array, index: Array) -> Array:
-    """[packs, items, beams, the cache's slots]: a beam sees its stem and its own ancestors."""
+    """Returns a mask of [packs, items, beams, the cache's slots]: a beam sees its stem and its own ancestors."""
     stem = jnp.broadcast_to(jnp.arange(stem_slots) < stem_lengths[..., None, None], (*lineage.shape[:3], stem_slots))
     return jnp.concatenate([stem, ancestors(lineage, index)], axis=-1)
 
@@ -136,7 +136,7 @@ def write_events(
 
 
 def _if_remembered(states: Array, config: ModelConfig) -> Array | None:
-    """[packs, slots, width]. Where no ending reads them, the compiler skips most of the stems' last layer."""
+    """Returns [packs, slots, width]. Where no ending reads them, the compiler skips most of the stems' last layer."""
     return None if config.teacher or config.reads_text else states.reshape(len(states), -1, states.shape[-1])
 
 
@@ -163,7 +163,7 @@ def write_endings(
 def ending_log_probs(
     params: Params, memory: States, candidates: Candidates, *, config: ModelConfig, first_event: int
 ) -> Array:
-    """Each candidate's log-probability, [packs, rows]. The memory's events start at slot `first_event`."""
+    """Returns each candidate's log-probability, [packs, rows]. The memory's events start at slot `first_event`."""
     apply = functools.partial(Decoder(config).apply, {"params": params["generation_decoder"]})
     shape = candidates.ids.shape
     stories, hidden = (

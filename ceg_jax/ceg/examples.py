@@ -233,7 +233,7 @@ def _check_lengths(examples: Examples, texts: Sequence[Text], max_positions: int
 
 
 def _check_ids(examples: Examples, texts: Sequence[Text], tokenizer: BartTokenizer, vocab_size: int) -> None:
-    """Only the ids in use: some BARTs lack a row for <mask>. JAX would clip such an id, or give NaN."""
+    """Checks only the ids in use: some BARTs lack a row for <mask>. JAX would clip such an id, or give NaN."""
     for what, sequences, owners in _sequences(examples):
         for place in np.flatnonzero(sequences.values >= vocab_size):
             id, index = int(sequences.values[place]), np.searchsorted(sequences.offsets, place, side="right") - 1
@@ -245,7 +245,7 @@ def _check_ids(examples: Examples, texts: Sequence[Text], tokenizer: BartTokeniz
 
 
 def _sequences(examples: Examples) -> Iterator[tuple[str, Ragged, np.ndarray]]:
-    """Each kind of sequence, with the example that each one belongs to."""
+    """Yields each kind of sequence, with the example that each one belongs to."""
     each = np.arange(len(examples))
     yield "the story", examples.contexts, each
     yield "the ending", examples.endings, each

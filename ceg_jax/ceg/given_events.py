@@ -67,7 +67,7 @@ def _own_events(story: Story, preprocessor: Preprocessor, *, required: bool) -> 
 
 
 def _donors(stories: Sequence[Story], seed: int) -> list[int]:
-    """One ring through the distinct contexts, so that no story gets its own events, even from a copy of itself."""
+    """Draws a ring through the distinct contexts, so that no story gets its own events, even from a copy of it."""
     keys = [text_key(story.context) for story in stories]
     places = {key: place for place, key in enumerate(keys)}
     if len(places) == 1:

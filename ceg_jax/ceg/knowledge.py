@@ -144,7 +144,10 @@ def is_blank(cell: str) -> bool:
 
 
 def event_half(statement: str, dimension: int) -> str | None:
-    """The cause or effect in `A >Connective> B`, whose other half restates the sentence. None if it is malformed."""
+    """Returns the cause or effect in `A >Connective> B`, whose other half restates the sentence.
+
+    None if it is malformed.
+    """
     halves = _CONNECTIVE.split(statement)
     if len(halves) != 2:
         return None
@@ -183,7 +186,10 @@ def _statements(row: Row, oddities: Oddities) -> Iterator[Statement]:
 
 
 def _locate(row: Row) -> tuple[tuple[str, ...], int] | None:
-    """The story's sentences and the selected one's place. Its text decides; the stated index only breaks a tie."""
+    """Returns the story's sentences and the selected one's place.
+
+    Its text decides; the stated index only breaks a tie.
+    """
     text, selected = row["story"], row["selected_sentence"]
     if not text or not selected:
         raise UserError(f"{row.origin}: {'selected_sentence' if text else 'story'} is empty.")

@@ -42,7 +42,7 @@ class CEG(nn.Module):
         return loss_terms(self.logits(batch, train=train), batch, self.config.method.label_smoothing if train else 0)
 
     def logits(self, batch: Batch, *, train: bool = False) -> tuple[Array | None, Array | None]:
-        """The events' and the ending's logits at their labelled slots: [packs, labels, vocabulary]."""
+        """Returns the events' and the ending's logits at their labelled slots: [packs, labels, vocabulary]."""
         events = event_logits = ending_logits = None
         context = self.encoder(self.embed(batch.context), train)
         if batch.events is not None and batch.event_labels is not None:
@@ -58,7 +58,7 @@ class CEG(nn.Module):
         return event_logits, ending_logits
 
     def memory(self, context: States, events: States | None, train: bool = False) -> States:
-        """What the generation decoder attends to: the context, and each event after a pass through the encoder."""
+        """The generation decoder attends to the context, and to each event after a pass through the encoder."""
         if events is None:
             return context
         encoded, method = self.encoder(events, train), self.config.method

@@ -57,7 +57,10 @@ def names_of(relations: Iterable[Relation]) -> Names:
 
 
 def events_for(story: Story, wanted: Names, *usual: Names) -> tuple[str | None, ...]:
-    """By sentence, then by the relations in `wanted`. Unnamed events are in the first `usual` order that fits."""
+    """Orders the events by sentence, then by the relations in `wanted`.
+
+    Unnamed events are in the first `usual` order that fits.
+    """
     events, sentences = story.events or (), len(story.context)
     orders = [tuple(story.relations)] if story.relations else list(usual)
     names = next((order for order in orders if len(events) == sentences * len(order)), None)
@@ -95,7 +98,7 @@ def _places(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
 
 
 def keep_types(relations: Sequence[Relation], types: str) -> tuple[Relation, ...]:
-    """The relations of the comma-separated types, in their own order. "" and "all" keep every one."""
+    """Returns the relations of the comma-separated types, in their own order. "" and "all" keep every one."""
     if types.strip() in ("", "all"):
         return tuple(relations)
     known = list(dict.fromkeys(relation.type for relation in relations))

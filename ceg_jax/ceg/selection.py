@@ -37,7 +37,7 @@ def with_bias(states: States, bias: Array) -> States:
 
 
 def _scores_and_ranks(pack: States, scorer: Array) -> tuple[Array, Array]:
-    """By the event's number. The best of a story has rank 0, and a tie goes to the earlier event."""
+    """Returns both by the event's number. The best of a story has rank 0, and a tie goes to the earlier event."""
     events, most = pack.layout.segment_ids.ravel(), pack.layout.segment_ids.size
     stories = jnp.maximum(jax.ops.segment_max(pack.layout.stories.ravel(), events, most), NOTHING)
     means = _group_means(pack.vectors.reshape(most, -1).astype(jnp.float32), events)
@@ -51,13 +51,13 @@ def _scores_and_ranks(pack: States, scorer: Array) -> tuple[Array, Array]:
 
 
 def _group_means(rows: Array, groups: Array) -> Array:
-    """A row for each possible group. Rows of the group NOTHING are left out."""
+    """Returns a row for each possible group. Rows of the group NOTHING are left out."""
     totals, sizes = (jax.ops.segment_sum(array, groups, len(rows)) for array in (rows, jnp.ones((len(rows), 1))))
     return totals / jnp.maximum(sizes, 1)
 
 
 def _drawn_for_each(numbers: Array, key: Array, chance: float) -> Array:
-    """One draw for all of a pack's slots that have the same number."""
+    """Returns one draw for all of a pack's slots that have the same number."""
     return take_each(jax.random.bernoulli(key, chance, (len(numbers), numbers[0].size)), numbers)
 
 

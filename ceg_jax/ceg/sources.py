@@ -95,7 +95,7 @@ def joint_spec(settings: Settings, relations: tuple[Relation, ...], provenance: 
 
 
 def takes_pretrained_decoder(settings: Settings, start: CegFamily) -> bool:
-    """Whether the generation decoder starts from model.pretrained, although `joint.init` names `start`."""
+    """Tells whether the generation decoder starts from model.pretrained, although `joint.init` names `start`."""
     return start.config.teacher and not settings.began_in_version_2
 
 

@@ -271,7 +271,7 @@ def _selections(inference: Inference) -> list[dict[str, tuple[Any, ...]]]:
 
 
 def next_size(needed: int) -> int:
-    """The next of ... 16, 18, 20 ... 32, 36, 40 ...: eight sizes to each doubling."""
+    """Rounds up to the next of ... 16, 18, 20 ... 32, 36, 40 ...: eight sizes to each doubling."""
     return round_up(max(needed, 1), 2 ** max(needed.bit_length() - 4, 0))
 
 
@@ -313,7 +313,7 @@ def pack_prompts(
 
 
 def state_slots(segments: Segments, prompts: Prompts, counts: np.ndarray, steps: int) -> Ragged:
-    """Where each event's states lie among those that `repack_states` takes: its stem, then the tokens fed in.
+    """Returns where each event's states lie among those that `repack_states` takes: its stem, then the tokens fed in.
 
     `counts` is [events, 2]: how many there are of each.
     """

@@ -5,7 +5,6 @@ import logging
 import os
 
 from ceg_jax.cli.model_flags import start_jax
-from ceg_jax.devices.cluster import log_devices
 from ceg_jax.errors import UserError
 from ceg_jax.storage import locate, replacing_file
 
@@ -25,6 +24,7 @@ def run(args: argparse.Namespace) -> int:
     start_jax(args)
 
     from ceg_jax.devices import sharding
+    from ceg_jax.devices.cluster import log_devices
     from ceg_jax.hardware.checking import Report, check_machine
 
     def save(report: Report) -> None:

@@ -49,7 +49,7 @@ def select_stories(args: argparse.Namespace, *, with_endings: bool = True, predi
 
 
 def whole_number(text: str) -> int:
-    """An argparse type for a count or a seed."""
+    """Parses a count or a seed, for argparse."""
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 0 or more")
     return int(text)

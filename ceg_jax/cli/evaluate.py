@@ -18,7 +18,6 @@ from ceg_jax.cli.model_flags import (
 )
 from ceg_jax.cli.scoring_flags import add_as_written_flag, add_scoring_flags, scoring_of
 from ceg_jax.data.records import Prediction
-from ceg_jax.devices import hosts
 from ceg_jax.errors import UserError
 from ceg_jax.settings import GIVEN_CHOICES
 from ceg_jax.storage import Place
@@ -100,6 +99,7 @@ def _score_model(args: argparse.Namespace, given: Place | None) -> dict[Place, d
 
     from ceg_jax.ceg.family import with_events
     from ceg_jax.data.fingerprints import story_fingerprint
+    from ceg_jax.devices import hosts
     from ceg_jax.family.saved import load_params, load_seen
     from ceg_jax.interrupts import Stopped, deferring_interrupts
     from ceg_jax.pipeline import outputs

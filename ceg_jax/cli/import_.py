@@ -3,7 +3,7 @@
 import argparse
 import shlex
 
-from ceg_jax.ceg.config import MEMORIES
+from ceg_jax.settings import MEMORIES
 from ceg_jax.storage import locate, require_vacant
 
 

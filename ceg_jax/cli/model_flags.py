@@ -5,8 +5,6 @@ import dataclasses
 import logging
 from typing import TYPE_CHECKING, Any
 
-from ceg_jax.devices import hosts
-from ceg_jax.devices.cluster import Cluster, log_devices
 from ceg_jax.errors import UserError
 from ceg_jax.settings import DTYPES, EVENT_CHOICES, PRECISIONS, DecodeOptions
 from ceg_jax.storage import hub
@@ -61,6 +59,7 @@ def other_decoding(options: DecodeOptions, changes: str) -> tuple[str, DecodeOpt
 def open_model(args: argparse.Namespace) -> "tuple[Family, DecodeOptions]":
     """Starts JAX and reads all of --model but its weights. The flags change the model's own decoding settings."""
     from ceg_jax.devices import sharding
+    from ceg_jax.devices.cluster import log_devices
     from ceg_jax.family.saved import load_for_decoding
 
     spec, own = load_for_decoding(hub.locate_model(args.model), args.dtype, args.precision)
@@ -89,7 +88,8 @@ def device_ids(text: str) -> list[int]:
 
 
 def start_jax(args: argparse.Namespace) -> None:
-    from ceg_jax.devices import runtime
+    from ceg_jax.devices import hosts, runtime
+    from ceg_jax.devices.cluster import Cluster
 
     runtime.configure()
     cluster = Cluster(*(getattr(args, field.name, None) for field in dataclasses.fields(Cluster)))

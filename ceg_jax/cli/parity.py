@@ -6,13 +6,12 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from ceg_jax import storage
-from ceg_jax.ceg.config import MEMORIES
 from ceg_jax.ceg.pytorch import HOW_TO_INSTALL, is_installed
 from ceg_jax.cli.data_flags import whole_number
 from ceg_jax.cli.model_flags import start_jax
-from ceg_jax.devices.cluster import log_devices
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.tables import FORMATS, render_table
+from ceg_jax.settings import MEMORIES
 from ceg_jax.storage import hub
 
 if TYPE_CHECKING:
@@ -41,6 +40,7 @@ def run(args: argparse.Namespace) -> int:
     from ceg_jax.ceg.pytorch import parity
     from ceg_jax.ceg.pytorch.parity import ask_twin
     from ceg_jax.devices import sharding
+    from ceg_jax.devices.cluster import log_devices
     from ceg_jax.family.saved import load_params
     from ceg_jax.storage.tensors import Params
 

@@ -5,7 +5,6 @@ import logging
 from typing import Any
 
 from ceg_jax.cli.model_flags import add_cluster_flags, start_jax
-from ceg_jax.devices import hosts
 from ceg_jax.errors import UserError
 from ceg_jax.storage.run_folder import STOPS, RunFolder
 
@@ -38,6 +37,7 @@ def run(args: argparse.Namespace) -> None:
         folder = RunFolder.at(args.workdir or f"runs/{file.stem}{variant and f'-{variant}'}")
     start_jax(args)
 
+    from ceg_jax.devices import hosts
     from ceg_jax.interrupts import Stopped
     from ceg_jax.pipeline.experiment import run_experiment
     from ceg_jax.progress import never_silent

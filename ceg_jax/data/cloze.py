@@ -30,7 +30,10 @@ def read_cloze(path: Place) -> list[ClozeItem]:
 
 
 def cloze_story(row: Row, with_endings: bool) -> Story:
-    """The row's context, with the right ending as the gold one. A test set without answers has contexts only."""
+    """Returns the row's context, with the right ending as the gold one.
+
+    A test set without answers has contexts only.
+    """
     if with_endings or _ANSWER in row:
         return _item(row).story
     return checked_story([row[column] for column in CONTEXT], None, row.origin, with_endings=False)

@@ -30,7 +30,10 @@ _STAYS_ESCAPED = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 def read_predictions(
     path: Place, stories: Sequence[Story], *, available: int | None = None, system: str = "", as_written: bool = False
 ) -> list[Prediction]:
-    """One prediction for each story. Where `stories` are the first of `available`, a file of that many is cut too."""
+    """Returns one prediction for each story.
+
+    Where `stories` are the first of `available`, a file of that many is cut too.
+    """
     return _reviewed(_aligned(path, stories, available, as_written), path, system, as_written)
 
 
@@ -64,7 +67,7 @@ def read_prediction_lines(path: Place, *, system: str = "", as_written: bool = F
 def read_targets(
     stories: Sequence[Story], files: Sequence[Place], available: int | None, as_written: bool
 ) -> list[list[str]]:
-    """Each story's gold ending, and its line in each file of further references, unless that is empty."""
+    """Returns each story's gold ending, and its line in each file of further references, unless that is empty."""
     further = [
         _reviewed(_aligned(file, stories, available, as_written), file, "", as_written, may_be_empty=True)
         for file in files
@@ -76,7 +79,7 @@ def read_targets(
 
 
 def prediction_line(prediction: Prediction, **more: Any) -> str:
-    """One line of predictions.jsonl, without a line end."""
+    """Returns one line of predictions.jsonl, without a line end."""
     always = {name: getattr(prediction, name) for name in ("story", "target", "ending", "relations", "events")}
     sometimes = {name: getattr(prediction, name) for name in ("samples", "event_scores", "kept_events")} | more
     line = json.dumps(always | {name: value for name, value in sometimes.items() if value}, ensure_ascii=False)
@@ -84,7 +87,7 @@ def prediction_line(prediction: Prediction, **more: Any) -> str:
 
 
 def is_vouched_for(path: Place) -> bool:
-    """Whether a record beside these endings says that a model of ours wrote them, or that they are meant."""
+    """Tells whether a record beside these endings says that a model of ours wrote them, or that they are meant."""
     if path.name != "predictions.jsonl":
         return False
     folder = path.resolve().parent
@@ -97,7 +100,7 @@ def is_vouched_for(path: Place) -> bool:
 
 
 def has_predicted_events(source: str) -> bool:
-    """Whether --data names a file of predictions that have events."""
+    """Tells whether --data names a file of predictions that have events."""
     path = place_of(source)
     if not storage.exists(path) or path.is_dir() or file_format(path) is not Format.JSON_LINES:
         return False

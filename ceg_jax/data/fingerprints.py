@@ -24,7 +24,7 @@ def story_digests(story: Story) -> frozenset[str]:
 
 
 def count_seen(stories: Iterable[Story], seen: Set[str] | None) -> int | None:
-    """How many of the stories are among a model's digests, if it has any."""
+    """Returns how many of the stories are among a model's digests, if it has any."""
     return None if seen is None else sum(not story_digests(story).isdisjoint(seen) for story in stories)
 
 

@@ -38,7 +38,7 @@ class Format(Enum):
 
 
 def identify(source: str) -> tuple[Place, Format]:
-    """The path and the format of a file, a folder or a hub data set."""
+    """Returns the path and the format of a file, a folder or a hub data set."""
     path = place_of(source)
     if not _exists(path) and _could_be_hub_name(source):
         return path, Format.HUB
@@ -72,7 +72,7 @@ def endings_file(contexts: Place) -> Place:
 
 
 def pair_files(folder: Place) -> dict[str, Place]:
-    """Each split's file of contexts."""
+    """Returns each split's file of contexts."""
     files = (file for file in _entries(folder) if file.suffix.lower() in _ENDING_SUFFIXES)
     return {_SPLIT_WORDS[file.stem]: file for file in files if file.stem in _SPLIT_WORDS}
 

@@ -145,7 +145,10 @@ def _edges(path: Place, notes: list[tuple[int, str]]) -> Iterator[tuple[str, int
 
 
 def _telling_lines(path: Place) -> list[tuple[int, str]]:
-    """The first lines, and those from the first of ConceptNet's relations on. A file may be sorted by relation."""
+    """Returns the first lines, and those from the first of ConceptNet's relations on.
+
+    A file may be sorted by relation.
+    """
     found: list[tuple[int, str]] = []
     lines = streamed_lines(path)
     for number, line in lines:
@@ -172,10 +175,10 @@ def _unclear_head(path: Place, row: int) -> UserError:
 
 
 def _layout(lines: Sequence[tuple[int, str]], path: Place) -> _Layout:
-    """By where ConceptNet's relations stand, and by the header if there is one."""
+    """Finds the layout by where ConceptNet's relations stand, and by the header if there is one."""
 
     def relations(delimiter: str) -> list[tuple[int, int]]:
-        """The row and the column of each."""
+        """Returns the row and the column of each."""
         return [(number, column) for number, line in lines for column in _relation_columns(line, delimiter)]
 
     delimiter = max(_DELIMITERS, key=lambda delimiter: len(dict(relations(delimiter))))
@@ -205,7 +208,10 @@ def _layout(lines: Sequence[tuple[int, str]], path: Place) -> _Layout:
 
 
 def _header_columns(cells: Sequence[str]) -> tuple[int, int] | None:
-    """Of the head and the tail. `source` may also say where an edge came from, so any other name goes first."""
+    """Finds the columns of the head and the tail.
+
+    `source` may also say where an edge came from, so any other name goes first.
+    """
     keys = [column_key(cell) for cell in cells]
     heads, tails = ([n for n, key in enumerate(keys) if key in names] for names in (_HEADS, _TAILS))
     return (min(heads, key=lambda n: keys[n] == "source"), tails[0]) if heads and tails else None

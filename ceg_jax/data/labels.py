@@ -23,7 +23,7 @@ def write_counts(folder: Place, stories_by_file: Mapping[str, int]) -> None:
 
 
 def was_labelled_by_a_run(source: Place) -> bool:
-    """Of a folder of labels, or of one file in it."""
+    """`source` is a folder of labels, or one file in it."""
     return any(storage.exists(folder / NAME) for folder in (source, source.parent))
 
 

@@ -66,7 +66,7 @@ def _described(system: str, predictions: Sequence[Prediction], what: str, rows: 
 
 
 def _findings(predictions: Sequence[Prediction]) -> Iterator[tuple[str, list[int], bool]]:
-    """What was seen, in which endings, and whether it is only the system's way of writing."""
+    """Yields what was seen, in which endings, and whether it is only the system's way of writing."""
     yield _EMPTY, [row for row, line in enumerate(predictions) if not line.ending.strip()], True
     written = [(row, line) for row, line in enumerate(predictions) if line.ending.strip()]
     gold = "\n".join(text for line in predictions for text in (*line.story, line.target or ""))

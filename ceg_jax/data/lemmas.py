@@ -7,5 +7,5 @@ import simplemma
 
 @functools.lru_cache(maxsize=2**17)
 def lemma(word: str) -> str:
-    """In lower case. It sees no context, so `left` and `rose` stay as they are."""
+    """Returns the lemma in lower case. It sees no context, so `left` and `rose` stay as they are."""
     return simplemma.lemmatize(word.lower().replace("\u2019", "'"), "en").lower()

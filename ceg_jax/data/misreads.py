@@ -98,7 +98,7 @@ _SIGNS = (
 
 
 def refuse_habits(stories: Sequence[Story]) -> None:
-    """For running text, where nothing but our splitting says that all of a line is the story."""
+    """Checks running text, where nothing but our splitting says that all of a line is the story."""
     for sign, found in _found(stories):
         if sign.habit_from and len(found) >= sign.habit_from and _most(len(found), stories):
             raise UserError(_describe(sign, found, stories))
@@ -157,7 +157,7 @@ def without_repeated_endings(stories: Sequence[Story], *, is_a_runs: bool, mends
 
 
 def _before_ending(story: Story) -> tuple[str, ...] | None:
-    """The context less the ending, if it closes with the ending in any spelling."""
+    """Returns the context less the ending, if it closes with the ending in any spelling."""
     if not story.ending or not (key := text_key([story.ending])):
         return None
     tail, start = "", len(story.context)
@@ -201,7 +201,7 @@ def _found(stories: Sequence[Story]) -> Iterator[tuple[_Sign, list[tuple[Story, 
 
 
 def _matches(pattern: str, stories: Sequence[Story], texts: Sequence[str]) -> Iterator[tuple[Story, str]]:
-    """Each story that matches, with the sentence in which the match ends."""
+    """Yields each story that matches, with the sentence in which the match ends."""
     matches = map(re.compile(pattern, re.MULTILINE).search, texts)
     for story, match in zip(stories, matches, strict=True):
         if match:

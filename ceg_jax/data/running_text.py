@@ -37,7 +37,7 @@ def plain_stories(path: Place, with_endings: bool) -> list[Story]:
 
 
 def whole_story(text: str, origin: str) -> Story:
-    """All of the text as context. A tab ends a sentence, with or without a full stop."""
+    """Takes all of the text as context. A tab ends a sentence, with or without a full stop."""
     limits.check_length(text.strip(), limits.MAX_STORY_CHARACTERS, "the story", origin)
     fields = list(filter(None, map(tidy, text.split("\t"))))
     # With a tab for each boundary of a usual context, the writer has done the splitting.

@@ -42,7 +42,7 @@ _SENTENCE_STARTERS = _words(
 
 
 def split_sentences(text: str) -> tuple[str, ...]:
-    """The sentences of English text, stripped. A quotation stays whole, however many sentences it holds."""
+    """Returns the sentences of English text, stripped. A quotation stays whole, however many sentences it holds."""
     quoted = {position for match in _QUOTATION.finditer(text) for position in range(match.start(), match.end())}
     curled = _QUOTATION.sub(lambda match: f"\u201c{match[0][1:-1]}\u201d", text)  # so that each mark shows its side
     stops = (stop for stop in _STOP.finditer(curled) if stop.end("closers") not in quoted)
@@ -57,7 +57,7 @@ def ends_with_stop(text: str) -> bool:
 
 
 def text_key(sentences: Iterable[str]) -> str:
-    """What is left of a text without case, accents, spacing or punctuation, so that "do n't" equals "Don't"."""
+    """Returns what is left of a text without case, accents, spacing or punctuation, so that "do n't" equals "Don't"."""
     return _NOT_ALPHANUMERIC.sub("", unicodedata.normalize("NFKD", "".join(sentences)).casefold())
 
 

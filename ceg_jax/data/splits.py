@@ -64,7 +64,7 @@ class HeldOut:
         self._contexts = {key: keys[0] for keys in map(story_keys, stories) for key in keys}
 
     def match(self, story: Story) -> str | None:
-        """The same value for all that match one held-out story."""
+        """Returns the same value for all that match one held-out story."""
         return next(filter(None, map(self._contexts.get, story_keys(story))), None)
 
 

@@ -95,7 +95,7 @@ def read_stories(
 
 
 def story_from_text(text: str) -> Story:
-    """A typed story, all of whose sentences are context."""
+    """Returns a typed story, all of whose sentences are context."""
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -66,7 +66,7 @@ def grf_stories(folder: Place, with_endings: bool) -> Iterator[Story]:
 
 
 def release_line(story: Story) -> str:
-    """The story as one line of the release's layout, without a line end."""
+    """Returns the story as one line of the release's layout, without a line end."""
     fields = {
         "story": story.context,
         "target": story.ending,
@@ -154,7 +154,7 @@ def _filled_rows(path: Place) -> dict[int, str]:
 
 
 def _indexed_rows(path: Place, width: int | None = None) -> Iterator[tuple[int, list[str], str]]:
-    """The index, sentences and origin of each row. With no header to go by, the first row sets the width."""
+    """Yields the index, sentences and origin of each row. With no header to go by, the first row sets the width."""
     lines = ((line, origin) for line, origin in filled_lines(path) if line.strip(f'{DELIMITERS}" '))
     first, origin = next(lines, ("", ""))
     if not first:

@@ -54,7 +54,7 @@ def _sentences_of_text(row: Row, ending: str) -> Sequence[str]:
 
 
 def _sentence_columns(row: Row, with_endings: bool) -> tuple[list[str], str]:
-    """The context's columns, and the ending's if there is one."""
+    """Returns the context's columns, and the ending's if there is one."""
     count = sum(bool(re.fullmatch(r"sentence\d+", name)) for name in row.columns)
     sentences = [f"sentence{number}" for number in range(1, count + 1)]
     if "ending" in row:
@@ -85,7 +85,7 @@ def _check_unused(
 
 
 def _unused_text(head: Sequence[Row], stories: Sequence[Story], used: set[str]) -> Iterator[tuple[str, Row, str]]:
-    """The other columns that mostly hold sentences which the stories lack, each with the first of them."""
+    """Yields the other columns that mostly hold sentences which the stories lack, each with the first of them."""
     keys = [text_key([*story.context, story.ending or ""]) for story in stories[: len(head)]]
     for name, position in head[0].columns.items():
         if name in used or "title" in name:

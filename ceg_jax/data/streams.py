@@ -16,7 +16,7 @@ LINES_BETWEEN_UPDATES = 20_000
 
 
 def streamed_lines(path: Place, errors: str = "strict") -> Iterator[tuple[int, str]]:
-    """The number and the text of each line that is not blank, without its line end."""
+    """Yields the number and the text of each line that is not blank, without its line end."""
     require_file(path, MAX_STREAM_BYTES)
     with path.open("rb") as raw, progress(path.name, path.stat().st_size // 10**6, "MB") as advance:
         source: Any = gzip.GzipFile(fileobj=raw) if path.suffix.lower() == ".gz" else raw

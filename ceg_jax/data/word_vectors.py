@@ -32,7 +32,7 @@ _OTHER_FORMATS = {
 
 
 def read_word_vectors(name: str, width: int, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, np.ndarray]]:
-    """That the file is whole is checked after its last row."""
+    """Checks after the last row that the file is whole."""
     path = storage.locate(name)
     _require_text(path)
     lines = streamed_lines(path, errors="replace")  # word2vec cuts long words in the middle of a character

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def is_done(file: Place, stories: Sequence[Story]) -> bool:
-    """Whether the file has a line for every story. One that was cut short becomes a partial file again."""
+    """Tells whether the file has a line for every story. One that was cut short becomes a partial file again."""
     if not storage.exists(file):
         return False
     with storage.on_disk(file) as path:
@@ -87,7 +87,7 @@ def _partial_name(file: Place) -> str:
 
 
 def _line_ends(path: Path, stories: Sequence[Story], name: Place) -> list[int]:
-    """Where each story's line ends, up to the first that a kill cut or a lost machine garbled."""
+    """Returns where each story's line ends, up to the first that a kill cut or a lost machine garbled."""
     ends: list[int] = []
     with path.open("rb") as file:
         for row, line in enumerate(file, 1):

@@ -21,7 +21,7 @@ def block_repeats(logits: Array, history: Array, length: Array, size: int) -> Ar
 
 
 def nucleus(logits: Array, top_p: float) -> Array:
-    """The probabilities of the likeliest tokens that together hold `top_p`; zero for the rest."""
+    """Returns the probabilities of the likeliest tokens that together hold `top_p`; zero for the rest."""
     weights = jax.nn.softmax(logits)
     if top_p == 1:
         return weights
@@ -39,7 +39,10 @@ def nucleus(logits: Array, top_p: float) -> Array:
 
 
 def sample(logits: Array, seeds: Array, step: Array, top_p: float, temperature: float) -> Array:
-    """One token for each row of logits. A row's draws depend on its own seed alone: `seeds` is [..., 2] uint32."""
+    """Returns one token for each row of logits.
+
+    A row's draws depend on its own seed alone: `seeds` is [..., 2] uint32.
+    """
 
     def draw(weights: Array, seed: Array) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), step)

@@ -16,7 +16,6 @@ from flax import struct
 from jax import Array
 
 from ceg_jax.decoding import rules
-from ceg_jax.nn.cpu import highest
 
 # Most events end early and a few run long. So the search goes on with only this share of the items, the unfinished.
 NARROWINGS = (3, 12)
@@ -90,14 +89,14 @@ def search(step_function: StepFunction, cache: Any, items: Items, strategy: Stra
 
 
 def ancestors(lineage: Array, step: Array) -> Array:
-    """[P, N, K, T x K]: which of the slots written so far each beam sees."""
+    """Marks which of the slots written so far each beam sees, as [P, N, K, T x K]."""
     beams, steps = lineage.shape[2:]
     own = (lineage[..., None] == jnp.arange(beams)) & (jnp.arange(steps) <= step)[:, None]
     return own.reshape(*lineage.shape[:3], -1)
 
 
 def recurrent(advance: Callable[[Any, Array], tuple[Array, Any]]) -> StepFunction:
-    """From (state, tokens [rows]) -> (logits [rows, vocabulary], state). The cache is that state, as [P, N, K, ...]."""
+    """Wraps (state, tokens [rows]) -> (logits [rows, vocabulary], state). Its cache is the state, [P, N, K, ...]."""
 
     def step_function(cache: Any, tokens: Array, lineage: Array, step: Array) -> tuple[Array, Array, Any]:
         if tokens.shape[2] > 1:
@@ -170,7 +169,7 @@ def _advance(step_function: StepFunction, strategy: Strategy, step: Array, beams
 
 
 def _candidates(logits: Array, beams: _Beams, step: Array, strategy: Strategy) -> tuple[Array, Array, Array]:
-    """Each candidate's score, parent beam and token."""
+    """Returns each candidate's score, parent beam and token."""
     allowed, tokens = logits, jnp.arange(logits.shape[-1])
     if strategy.banned or strategy.min_new_tokens:
         too_soon = (tokens == strategy.end) & (step < strategy.min_new_tokens)
@@ -182,7 +181,7 @@ def _candidates(logits: Array, beams: _Beams, step: Array, strategy: Strategy) -
 
     if strategy.beams == 1:  # nothing to rank, so no need for the softmax
         if strategy.top_p is None:
-            chosen = highest(allowed[:, :, 0])
+            chosen = allowed[:, :, 0].argmax(axis=-1, keepdims=True)
         else:
             chosen = rules.sample(allowed, beams.items.seeds[:, :, None], step, strategy.top_p, strategy.temperature)
         return jnp.zeros(chosen.shape), jnp.zeros_like(chosen), chosen

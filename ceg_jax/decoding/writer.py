@@ -62,7 +62,7 @@ def ending_strategy(options: DecodeOptions, steps: int, end: int) -> Strategy:
 
 
 def sampling_seeds(contexts: Ragged, options: DecodeOptions) -> np.ndarray:
-    """[stories x samples, 2]. By the story itself, so that its samples do not depend on its place or the devices."""
+    """Returns [stories x samples, 2] from each story itself, so that no sample depends on its place or the devices."""
     digests = [zlib.crc32(contexts[story].tobytes()) for story in range(len(contexts))]
     words = 2 * max(options.samples, 1)
     return np.reshape([np.random.SeedSequence([options.seed, each]).generate_state(words) for each in digests], (-1, 2))
@@ -101,7 +101,7 @@ def compiled(program: Callable[..., Any], mesh: Mesh, **static: Any) -> Any:
 
 
 def typical_lengths(length: tuple[float, float], count: int, most: np.ndarray | int) -> np.ndarray:
-    """The tokens that the search would write, the closing one included."""
+    """Returns the tokens that the search would write, the closing one included."""
     words = np.maximum(2, np.random.default_rng(0).normal(*length, count).round().astype(np.int64))
     return np.minimum(words + 1, most)
 

@@ -15,7 +15,7 @@ from ceg_jax.errors import UserError
 
 
 def is_lead() -> bool:
-    """The one host that writes logs and files."""
+    """The lead is the one host that writes logs and files."""
     return jax.process_index() == 0
 
 

@@ -10,14 +10,14 @@ SHARED_PATHS = ("cudnn", "nccl", "nvshmem")
 
 
 def visible_gpus() -> list[str]:
-    """The GPUs that this process may use."""
+    """Returns the GPUs that this process may use."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu.strip() for gpu in listed.split(",") if gpu.strip()]
     return [path.name.removeprefix("nvidia") for path in Path("/dev").glob("nvidia[0-9]*")]
 
 
 def unused_gpus(processes: Sequence[tuple[str, list[str], int]]) -> list[str]:
-    """A warning, if there is cause. Each process gives its host, the GPUs that it sees and how many it uses."""
+    """Returns a warning, if there is cause. Each process gives its host, the GPUs that it sees and how many it uses."""
     for host in dict.fromkeys(host for host, _, _ in processes):
         seen = len({gpu for name, gpus, _ in processes if name == host for gpu in gpus})
         used = sum(count for name, _, count in processes if name == host)
@@ -30,7 +30,7 @@ def unused_gpus(processes: Sequence[tuple[str, list[str], int]]) -> list[str]:
 
 
 def clashing_libraries() -> list[str]:
-    """A warning, if two packages have written over each other's files."""
+    """Returns a warning, if two packages have written over each other's files."""
     clashing = [name for name in SHARED_PATHS if all(_is_installed(f"nvidia-{name}-cu{cuda}") for cuda in (12, 13))]
     if not clashing:
         return []

@@ -58,7 +58,7 @@ def place_by_pack(tree: Any, mesh: Mesh) -> Any:
 
 
 def own_packs(packs: int, mesh: Mesh) -> slice:
-    """Which of a step's packs go to this host's devices. A mesh keeps each host's devices together."""
+    """Returns which of a step's packs go to this host's devices. A mesh keeps each host's devices together."""
     mine = np.flatnonzero([device.process_index == jax.process_index() for device in mesh.devices.flat])
     each = packs // mesh.size
     return slice(int(mine[0]) * each, (int(mine[-1]) + 1) * each)
@@ -77,7 +77,7 @@ def to_host(tree: Any) -> Any:
 
 
 def replicate_locally(tree: Any) -> Any:
-    """A whole copy on each of this host's devices. With several hosts, all must call this."""
+    """Returns a whole copy on each of this host's devices. With several hosts, all must call this."""
     return jax.device_put(
         jax.tree.map(lambda x: x if is_local(x) else to_host(x), tree), NamedSharding(local_mesh(), PartitionSpec())
     )

@@ -21,13 +21,15 @@ def ordinal_alpha(units: Sequence[Sequence[int]]) -> float | None:
 
 
 def exact_agreement(units: Sequence[Sequence[int]]) -> float | None:
-    """The chance that a second rater of an ending gave it the very same rating."""
+    """Returns the chance that a second rater of an ending gave it the very same rating."""
     coincidences = _coincidences(units)
     return float(coincidences.trace() / coincidences.sum()) if coincidences.size else None
 
 
 def _coincidences(units: Sequence[Sequence[int]]) -> np.ndarray:
-    """[values, values]: how often two values were given to one unit, weighted so that each rating counts once."""
+    """Counts, as [values, values], how often two values were given to one unit, weighted so that each rating counts
+    once.
+    """
     pairable = [unit for unit in units if len(unit) > 1]
     values = sorted({value for unit in pairable for value in unit})
     matrix = np.zeros((len(values), len(values)))

@@ -191,7 +191,7 @@ def further_tables(comparison: Comparison) -> list[Table]:
 
 
 def notes(comparison: Comparison) -> list[str]:
-    """What a reader needs in order to read the tables."""
+    """Returns what a reader needs in order to read the tables."""
     seeds = "A system of several seeds has their mean score, and each resample also draws its seeds."
     tests = (
         f"± is half the width of a 95% interval. Intervals and two-sided p-values are from {RESAMPLES:,} paired "
@@ -208,7 +208,7 @@ def notes(comparison: Comparison) -> list[str]:
 
 
 def warnings(comparison: Comparison) -> list[str]:
-    """What could mislead a reader."""
+    """Returns what could mislead a reader."""
     found = []
     if comparison.is_sample:
         found.append("These scores are on the bundled sample's stories, and say nothing about quality on ROCStories.")

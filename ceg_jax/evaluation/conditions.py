@@ -54,7 +54,7 @@ def checked(stored: Any, kind: type[T], refusal: str) -> T:
 
 
 def caveats(seeds: Sequence[Conditions], stories: int) -> list[str]:
-    """What makes a system's scores other than a fair test, on `stories` of those that it was evaluated on."""
+    """Returns what makes a system's scores other than a fair test, on `stories` of those that it was evaluated on."""
     found = [text for events, text in _EVENT_CAVEATS.items() if any(seed.settings.events == events for seed in seeds)]
     # The count is over the whole evaluation, so for a part of its stories only bounds are known.
     counts = [(seed.seen_in_training or 0, max(seed.stories - stories, 0)) for seed in seeds]

@@ -61,7 +61,7 @@ def draw(chart: Chart, colours: Mapping[str, str]) -> bytes:
 
 
 def _title(stage: str, key: str) -> str | None:
-    """Of the chart that a key of the log is drawn in: each term of the model's loss has its own."""
+    """Names the chart that a key of the log is drawn in: each term of the model's loss has its own."""
     if stage != "joint":
         return f"{stage.capitalize()} stage loss" if key == "loss" else None
     if key.endswith("_loss"):

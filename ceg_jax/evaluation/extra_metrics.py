@@ -42,7 +42,7 @@ class Measured(NamedTuple):
 
 
 def measure(key: str, texts: Texts) -> Measured:
-    """One of OF_TEXT."""
+    """`key` is one of OF_TEXT."""
     if key == "rouge_l":
         best = map(_rouge("rougeL").score_multi, texts.targets, texts.endings)
         return mean_of([100 * scores["rougeL"].fmeasure for scores in best])

@@ -69,7 +69,7 @@ PUBLISHED = (
 
 
 def difference_from_test_set(predictions: Sequence[Prediction]) -> str:
-    """How these stories and gold endings differ from the paper's test set, or "" if they are that set."""
+    """Returns how these stories and gold endings differ from the paper's test set, or "" if they are that set."""
     if len(predictions) != TEST_STORIES:
         return "DISTINCT above all is higher on fewer stories."
     if _digest(text_key(line.story) for line in predictions) != _CONTEXTS_DIGEST:

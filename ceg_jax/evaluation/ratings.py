@@ -127,5 +127,5 @@ def _require_same_text(row: Row, item: Item) -> None:
 
 
 def _letters(text: str) -> str:
-    """What survives a spreadsheet, which may curl quotes, drop a leading apostrophe and garble accents."""
+    """Returns what survives a spreadsheet, which may curl quotes, drop a leading apostrophe and garble accents."""
     return re.sub(r"[^A-Za-z0-9]", "", unicodedata.normalize("NFC", text)).lower()

@@ -53,7 +53,10 @@ def render_report(locations: Sequence[Location], systems: Sequence[System], comp
 
 
 def _cases(systems: Sequence[System], colours: dict[str, str]) -> dict[str, Any]:
-    """The stories as data. The page's script draws a few at a time: 160,000 table cells would stall a browser."""
+    """Returns the stories as data.
+
+    The page's script draws a few at a time: 160,000 table cells would stall a browser.
+    """
     return {
         "stories": [{"context": line.story, "target": line.target} for line in systems[0].predictions],
         "systems": [
@@ -72,7 +75,7 @@ def _cases(systems: Sequence[System], colours: dict[str, str]) -> dict[str, Any]
 
 
 def _relations(system: System) -> tuple[str, ...]:
-    """The relations that head each of a system's tables of events."""
+    """Returns the relations that head each of a system's tables of events."""
     relations = next((line.relations for line in system.predictions if line.events), ())
     for number, line in enumerate(system.predictions, 1):
         if line.events and line.relations != relations:

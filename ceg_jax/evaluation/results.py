@@ -75,7 +75,7 @@ def describe(metrics: dict[str, Any], shown: Sequence[str] = ()) -> str:
 
 
 def describe_briefly(metrics: dict[str, Any]) -> str:
-    """For a run on the sample, where more figures would say no more."""
+    """Describes a run on the sample, where more figures would say no more."""
     titles = {
         key: extra_metrics.TITLES.get(key, score_title(key)) for key in ("bleu_1", "bleu_2", "distinct_2", PERPLEXITY)
     }

@@ -40,19 +40,19 @@ class Tested:
 
     @property
     def csv_cells(self) -> list[str]:
-        """Under TEST_COLUMNS."""
+        """Returns the cells under TEST_COLUMNS."""
         gap = self.difference
         figures = (self.score.low, self.score.high, gap.value, gap.low, gap.high, self.p)
         return [f"{figure:.4f}" for figure in figures]
 
     def difference_cells(self, digits: int = 2) -> list[str]:
-        """Under DIFFERENCE_TITLES."""
+        """Returns the cells under DIFFERENCE_TITLES."""
         p = "<0.001" if self.p < 0.001 else f"{self.p:.3f}"
         return [f"{self.difference.value:+.{digits}f}", self.difference.interval(f"+.{digits}f"), p]
 
 
 def baseline_place(names: Sequence[str], baseline: str | None) -> int:
-    """The first system's, unless one is named."""
+    """Returns the first system's place, unless one is named."""
     if baseline is not None and baseline not in names:
         raise UserError(f"No system is named {baseline!r}. --baseline is one of: {', '.join(map(repr, names))}.")
     return 0 if baseline is None else names.index(baseline)

@@ -114,7 +114,7 @@ def read_systems(
 
 
 def copy_baseline(like: System) -> System:
-    """The system that repeats each context's last sentence: what BLEU gives for no understanding at all."""
+    """Returns the system that repeats each context's last sentence: what BLEU gives for no understanding at all."""
     copies = [Prediction(line.story, line.target, line.story[-1]) for line in like.predictions]
     return System(COPY_NAME, copies, like.is_sample)
 
@@ -130,7 +130,7 @@ def _name_and_path(argument: str) -> tuple[str, Place]:
 
 
 def _telling_parts(path: Place) -> tuple[str, ...]:
-    """The path's parts, less those that every output shares."""
+    """Returns the path's parts, less those that every output shares."""
     path = path.resolve() if path.name in ("", "..") else path.absolute()
     if path.name == "predictions.jsonl":
         path = path.parent

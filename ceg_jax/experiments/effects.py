@@ -13,7 +13,9 @@ from ceg_jax.settings import STAGES, DecodeOptions, may_change_on_resume
 
 
 def is_read(key: str, values: Mapping[str, Any], *, labelled: bool, has_dev: bool = True) -> bool:
-    """Whether a key can change a run's results, given its other `values` and whether its stories come with events."""
+    """Tells whether a key can change a run's results, given its other `values` and whether its stories come with
+    events.
+    """
     ignored = run_type(values["model.family"]).ignored_keys(values, labelled)
     ignored += [f"decode.{name}" for name in DecodeOptions.idle(values["decode.beams"], values["decode.samples"])]
     if not (has_dev and values["joint.evals_per_epoch"]):
@@ -24,7 +26,10 @@ def is_read(key: str, values: Mapping[str, Any], *, labelled: bool, has_dev: boo
 
 
 def effect_of(key: str, run: Run) -> Any:
-    """Of a key that the run reads. It is equal for two spellings of a value, and for two caps that are not reached."""
+    """`key` is one that the run reads.
+
+    Its effect is equal for two spellings of a value, and for two caps that are not reached.
+    """
     match key.split("."):
         case ["data", "stories"]:
             return run.stories

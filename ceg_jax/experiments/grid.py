@@ -39,7 +39,7 @@ def points_of(grid: Grid) -> list[dict[str, str]]:
 
 
 def point_name(variant: str, point: Mapping[str, Any]) -> str:
-    """Of its folder. The keys are sorted, so that the order of the flags does not matter."""
+    """Names a point's folder. The keys are sorted, so that the order of the flags does not matter."""
     return "-".join([variant, *(f"{key}_{_as_name(str(point[key]))}" for key in sorted(point))])
 
 

@@ -65,7 +65,7 @@ def write_results(works: Sequence[Work], root: Place) -> str:
 
 
 def _training(place: Location) -> list[str]:
-    """Of the first seed. The hours are its steps', without dev passes."""
+    """Describes the first seed. The hours are its steps', without dev passes."""
     run = RunFolder(place.runs[0].path)
     logs = filter(storage.exists, (stage / "metrics.jsonl" for stage in (run.endings, run.joint)))
     steps = [line.fields for file in logs for line in read_records(file) if "loss" in line]

@@ -43,7 +43,7 @@ class Work:
 
 
 def plan_reproduction(systems: Sequence[str], seeds: int, overrides: Mapping[str, str], root: Place) -> list[Work]:
-    """In the order in which it is done. A system's seeds count up from its config's."""
+    """Lists the work in the order in which it is done. A system's seeds count up from its config's."""
     if unknown := [name for name in systems if name not in PAPER["systems"]]:
         raise UserError(f"There is no system {unknown[0]!r}. Choose from {', '.join(PAPER['systems'])}.")
     works: dict[Place, Work] = {}
@@ -59,7 +59,7 @@ def plan_reproduction(systems: Sequence[str], seeds: int, overrides: Mapping[str
 
 
 def describe_cost(works: Sequence[Work]) -> str:
-    """Of the runs that are still to do, from their plans."""
+    """Sums up the runs that are still to do, from their plans."""
     rows, seconds, disk, advice, devices = [], 0.0, 0, [], set()
     for work in works:
         plan = storage.read_json(work.plan_file)

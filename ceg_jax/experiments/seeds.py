@@ -61,7 +61,7 @@ def require_seeds(paths: Sequence[Place]) -> None:
 
 
 def results_in(folder: Place) -> dict[str, bytes]:
-    """The files of an evaluation that only the same model, decoded the same way, writes twice."""
+    """Returns the files of an evaluation that only the same model, decoded the same way, writes twice."""
     return {
         name: storage.read_bytes(folder / name) for name in (PREDICTIONS, LIKELIHOODS) if storage.exists(folder / name)
     }
@@ -93,7 +93,7 @@ def _read_seed(path: Place) -> _Seed:
 
 
 def _training_of(run: RunFolder) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """A run's settings, fingerprints and further conditions."""
+    """Returns a run's settings, fingerprints and further conditions."""
     stored = storage.read_versioned_json(run.record, FORMAT_VERSION)
     record = checked(stored, _Record, f"{run.record} is not the record of a run")
     settings = run.read_record()["settings"] if record.settings else {}

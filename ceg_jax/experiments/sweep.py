@@ -144,7 +144,10 @@ class _Point:
 
 
 def _distinct(points: Sequence[_Point], grid: Grid) -> list[_Point]:
-    """One point for each different run, with only the values that it reads. Refuses a choice that never matters."""
+    """Returns one point for each different run, with only the values that it reads.
+
+    Refuses a choice that never matters.
+    """
     foreign = {(point.settings.model.family, key) for point in points for key in point.settings.unread}
     flats = [point.settings.flat() for point in points]
     varied = {key for flat in flats for key in flat if any(other.get(key) != flat[key] for other in flats)}

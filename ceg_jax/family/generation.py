@@ -38,7 +38,10 @@ def check_contexts(spec: Family, stories: Sequence[Story]) -> None:
 
 
 def overlong_stories(stories: Sequence[Story], check: Callable[[Sequence[Story]], object]) -> dict[int, str]:
-    """Why each story is too long, by its place. A check stops at the first, so a chunk that fails is gone through."""
+    """Returns why each story is too long, by its place.
+
+    A check stops at the first, so a chunk that fails is gone through.
+    """
 
     def refusal(part: Sequence[Story]) -> str:
         try:
@@ -54,7 +57,7 @@ def overlong_stories(stories: Sequence[Story], check: Callable[[Sequence[Story]]
 
 
 def stories_at_once(spec: Family, options: DecodeOptions, mesh: Mesh, stories: int, host_count: int) -> int:
-    """The batch of one host, whose devices are `mesh`."""
+    """Returns the batch of one host, whose devices are `mesh`."""
     usual = options.batch_size or mesh.size * (spec.CPU_DECODING_BATCH if sharding.platform_of(mesh) == "cpu" else 64)
     return max(1, min(usual, -(-stories // host_count)))
 
@@ -107,7 +110,7 @@ class Generator:
 
 
 def can_score_endings(spec: Family, settings: Settings, dev: Sequence[Story]) -> bool:
-    """Whether the gold endings fit the model. They must, if their loss is to choose it."""
+    """Tells whether the gold endings fit the model. They must, if their loss is to choose it."""
     try:
         spec.check(dev)
     except UserError:

@@ -38,7 +38,7 @@ def tokenizer_folder(name: str) -> Place:
 
 
 def pretrained_tensors(name: str) -> dict[str, np.ndarray]:
-    """Under PyTorch's names, and in its orientation."""
+    """Returns the weights under PyTorch's names, and in its orientation."""
     files = _weights_files(name)
     if files[0].name == _FLAX_WEIGHTS:
         return _flax_tensors(files[0])
@@ -46,7 +46,7 @@ def pretrained_tensors(name: str) -> dict[str, np.ndarray]:
 
 
 def pretrained_fingerprint(name: str, tokenizer: ByteTokenizer) -> str:
-    """Of its config, its tokenizer as it was read, and its weights."""
+    """Fingerprints the model's config, its tokenizer as it was read, and its weights."""
     config = sorted(item for item in _config(name).items() if item[0] not in ("transformers_version", "_name_or_path"))
     return fingerprint([config, tokenizer.rules(), *map(file_fingerprint, _weights_files(name))])
 
@@ -61,7 +61,7 @@ def _config(name: str) -> dict[str, Any]:
 
 
 def _weights_files(name: str) -> list[Place]:
-    """Those that transformers would read. A folder may hold others, such as a second model's."""
+    """Returns those that transformers would read. A folder may hold others, such as a second model's."""
     named = _config(name).get("transformers_weights")
     choices = (str(named),) if named else _WEIGHTS
     lacking = (

@@ -79,7 +79,10 @@ def load_training(folder: Place) -> dict[str, Any] | None:
 
 
 def load_seen(folder: Place) -> frozenset[str] | None:
-    """The digests of the stories that it was trained on. An imported model has none, nor one of version 1 or 2."""
+    """Returns the digests of the stories that it was trained on.
+
+    An imported model has none, nor one of version 1 or 2.
+    """
     file = _found(folder) / SEEN
     return frozenset(storage.read_bytes(file).decode(errors="replace").split()) if storage.exists(file) else None
 
@@ -104,7 +107,7 @@ def model_fingerprints(key: str, name: str) -> dict[str, str]:
 
 
 def _spec_fingerprint(folder: Place) -> str:
-    """Of all that `load_spec` reads."""
+    """Fingerprints all that `load_spec` reads."""
     folder = _found(folder)
     files = [DESCRIPTION, *_files(storage.read_json(folder / DESCRIPTION), folder)]
     return fingerprint(
@@ -157,7 +160,7 @@ def load_for_decoding(folder: Place, dtype: str | None, precision: str | None) -
 
 
 def decoding_record(compute: Compute, options: DecodeOptions) -> dict[str, Any]:
-    """The `decoding` of model.json, for a model that is saved without the record of its training."""
+    """Returns the `decoding` of model.json, for a model that is saved without the record of its training."""
     keys = {f"decode.{name}": value for name, value in dataclasses.asdict(options).items()}
     return keys | {"model.dtype": compute.dtype, "model.precision": compute.precision}
 

@@ -84,14 +84,14 @@ class Agreement:
         yield from compare("bfloat16", _Trainer(Compute("bfloat16"), self._mesh), ROUNDED_TOLERANCES)
 
     def kernels(self) -> Iterator[Comparison]:
-        """The start-up check of the fused kernels, at BART-base's sizes and with dropout."""
+        """Runs the start-up check of the fused kernels, at BART-base's sizes and with dropout."""
         for dtype in ("float32", "bfloat16"):
             config = ModelConfig(BartConfig(), compute=Compute(dtype))
             if fusion.planned_fusion(config, self._mesh).compute.fused:
                 yield Comparison(f"fused kernels, {dtype}", fusion.fused_difference(config), fusion.TOLERANCE)
 
     def decoding(self) -> Iterator[Comparison]:
-        """The share that differ. Rounding may tip a near tie, and a changed event may change its ending."""
+        """Measures the share that differ. Rounding may tip a near tie, and a changed event may change its ending."""
         order = np.arange(STORIES)
         found, expected = _decode(self._mesh, order), _decode(self._cpu, np.roll(order, 1))
         for name, tolerance, ours, theirs in zip(
@@ -133,6 +133,6 @@ def _decode(mesh: Mesh, order: np.ndarray) -> tuple[TokenLists, TokenLists]:
 
 
 def _worst(found: Any, expected: Any) -> float:
-    """The largest difference of any array, over its norm."""
+    """Returns the largest difference of any array, over its norm."""
     pairs = zip(*(map(np.array, jax.tree.leaves(tree)) for tree in (found, expected)), strict=True)
     return float(np.max([np.linalg.norm(ours - right) / (np.linalg.norm(right) or 1) for ours, right in pairs]))

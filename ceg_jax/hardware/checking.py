@@ -59,7 +59,10 @@ class Report:
 
 
 def check_machine(save: Callable[[Report], None]) -> Report:
-    """A part that fails is noted, and the rest go on. The report is saved before each, in case a driver crashes."""
+    """A part that fails is noted, and the rest go on.
+
+    The report is saved before each, in case a driver crashes.
+    """
     report, agreement = Report(), Agreement()
     parts: list[tuple[str, list[Any], Callable[[], Iterator[Any]]]] = [
         ("comparing losses and gradients", report.comparisons, agreement.training),

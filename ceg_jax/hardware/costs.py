@@ -60,7 +60,7 @@ class Cost:
 
 
 def compile_all(lowered: Sequence[Any]) -> list[Program]:
-    """Side by side, since most of a compilation uses one core."""
+    """Compiles side by side, since most of a compilation uses one core."""
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         programs = list(threads.map(lambda one: Program.of(one.compile()), lowered))
     runtime.release_freed_memory()
@@ -135,7 +135,7 @@ class _DryRun(Devices):
 
 
 def search_trips(lengths: np.ndarray) -> list[int]:
-    """The turns of each of the search's loops, given what it writes: [packs, items]."""
+    """Returns the turns of each of the search's loops, given what it writes: [packs, items]."""
     longest_first = -np.sort(-lengths, axis=1)
     count = lengths.shape[1]
     widths = [count // share for share in search.NARROWINGS if count >= search.MIN_ITEMS_TO_NARROW]
@@ -146,7 +146,7 @@ def search_trips(lengths: np.ndarray) -> list[int]:
 def decoding_cost(
     spec: Family, mesh: Mesh, stories: int, batches: Sequence[Callable[[Devices], float]], rates: Rates
 ) -> Cost:
-    """Of one batch of `stories` on one host. Each of the sample `batches` decodes itself, and returns its FLOP.
+    """Estimates one batch of `stories` on one host. Each of the sample `batches` decodes itself, and returns its FLOP.
 
     Each program compiles at its commonest shape, and the costliest at its largest too, for the memory.
     """

@@ -29,11 +29,11 @@ class Operation:
 
     @property
     def size(self) -> float:
-        """Of its results, in bytes."""
+        """The size of its results, in bytes."""
         return sum(array.size for array in self.results)
 
     def attribute(self, pattern: str) -> str:
-        """The pattern's group, or nothing."""
+        """Returns the pattern's group, or nothing."""
         found = re.search(pattern, self.attributes)
         return found[1] if found else ""
 

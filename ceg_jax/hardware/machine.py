@@ -75,7 +75,7 @@ def _memory_fraction() -> float:
 
 
 def _measured_rates(compute: Compute) -> Rates:
-    """From large products and copies. The links' rate is unknown, so they cost only their memory traffic."""
+    """Times large products and copies. The links' rate is unknown, so they cost only their memory traffic."""
     negate = jax.jit(jnp.negative, donate_argnums=0)
     array, seconds = jnp.ones(2**26 if jax.default_backend() == "cpu" else 2**28), []
     for _ in range(5):

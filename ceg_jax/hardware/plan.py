@@ -42,7 +42,7 @@ class StagePlan:
 
 
 def plan_stages(settings: Settings, machine: Machine, wanted: Sequence[str]) -> Iterator[StagePlan]:
-    """Those of the wanted stages that the run has."""
+    """Yields those of the wanted stages that the run has."""
     planner = _Planner(open_run(settings, estimate=True), machine)
     skipped = {name: reason for name in wanted if isinstance(reason := planner.work(name), str)}
     if skipped:
@@ -60,7 +60,7 @@ def plan_stages(settings: Settings, machine: Machine, wanted: Sequence[str]) -> 
 
 
 def advice(key: str, cost: Cost, machine: Machine, settings: Settings) -> str:
-    """What to change if a stage does not fit. `key` is the setting that sizes its batch."""
+    """Returns what to change if a stage does not fit. `key` is the setting that sizes its batch."""
     if cost.peak_bytes <= machine.usable_bytes:
         return ""
     room, training = machine.usable_bytes - cost.fixed_bytes, key != "decode.batch_size"
@@ -85,7 +85,7 @@ class _Planner:
         self._stage = functools.cache(self._new_stage)
 
     def cost(self, name: str) -> tuple[Cost, int]:
-        """With the stage's disk."""
+        """Also returns the stage's bytes of disk."""
         work = self.work(name)
         if isinstance(work, TrainingWork):
             stage, rates = self._stage(name), self.machine.rates
@@ -119,7 +119,7 @@ class _Planner:
         return sum(has_dev_pass(step, batches, evals) for step in range(1, batches.steps + 1))
 
     def _fusing(self, plain: Family, cost: Callable[[Family], Cost]) -> Cost:
-        """With the fused kernels, unless they do not compile for this GPU: a run would then turn them off too."""
+        """Uses the fused kernels, unless they do not compile for this GPU: a run would then turn them off too."""
         spec = plain.fused(self.mesh, trial=False)
         if spec.compute.fused:
             try:
@@ -129,7 +129,7 @@ class _Planner:
         return cost(plain)
 
     def _decoding(self, plain: Family, options: DecodeOptions, passes: Sequence[Sequence[Story]]) -> Cost:
-        """Scaled from a few batches of the longest pass, and the one with its longest sentence."""
+        """Scales up from a few batches of the longest pass, and the one with its longest sentence."""
         stories, mesh, host_count = max(passes, key=len), self.machine.mesh_of_a_host(), self.machine.hosts
         size = stories_at_once(plain, options, mesh, len(stories), host_count)
         longest = max(range(len(stories)), key=lambda index: max(map(len, stories[index].context)))

@@ -68,7 +68,7 @@ def least_seconds(text: str, rates: Rates, trips: Sequence[int] = ()) -> float:
 
 
 def _work(operation: Operation, body: Computation, module: Module) -> tuple[float, float]:
-    """Its arithmetic, and the bytes that it reads and writes."""
+    """Returns its arithmetic, and the bytes that it reads and writes."""
     if operation.kind == "fusion":
         inside = module.called(operation, "calls")
         flops = sum(_product_flops(part, inside) for part in inside.values() if part.kind == "dot")
@@ -88,7 +88,7 @@ def _product_flops(product: Operation, body: Computation) -> float:
 
 
 def _traffic(parameter: Operation, fusion: Computation) -> float:
-    """What a fusion's input adds to the size of its results."""
+    """Returns what a fusion's input adds to the size of its results."""
     users = [part for part in fusion.values() if parameter.name in part.operands]
     if users and all(user.operands[0] == parameter.name for user in users):
         if all(user.kind in _PARTIAL_READS for user in users):
@@ -99,7 +99,7 @@ def _traffic(parameter: Operation, fusion: Computation) -> float:
 
 
 def _sent(operation: Operation, body: Computation, devices: int) -> float:
-    """The bytes that each device sends, round a ring."""
+    """Returns the bytes that each device sends, round a ring."""
     if not operation.kind.startswith(_COLLECTIVES):
         return 0
     listed = operation.attribute(r"replica_groups=\{\{([\d,]+)")

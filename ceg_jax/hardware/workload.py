@@ -23,7 +23,7 @@ PROMPT_WORDING = (5, 6, 5, 7, 5, 5, 6, 7, 7, 6)  # for each relation, the tokens
 
 
 def synthetic(stories: int, vocab_size: int) -> Examples:
-    """Random tokens, at the lengths of real stories."""
+    """Draws random tokens, at the lengths of real stories."""
     random = np.random.default_rng(0)
 
     def words(length: tuple[float, float]) -> list[int]:
@@ -44,7 +44,7 @@ def synthetic(stories: int, vocab_size: int) -> Examples:
 
 
 def untokenised(config: ModelConfig) -> CegFamily:
-    """For examples that are tokens already."""
+    """Makes a spec for examples that are tokens already."""
     return CegFamily(config, BartTokenizer(tokenizers.Tokenizer(tokenizers.models.BPE())))
 
 
@@ -57,7 +57,7 @@ def random_weights(spec: Family, scale: float = 0.02) -> Params:
 
 
 def prompts_of(examples: Examples, stories: np.ndarray) -> Examples:
-    """The chosen stories, with each event cut back to its prompt."""
+    """Returns the chosen stories, with each event cut back to its prompt."""
     counts = examples.event_counts[stories]
     events = spans(offsets_of(examples.event_counts)[stories], counts)
     lengths = examples.prompt_lengths[events]

@@ -130,7 +130,7 @@ def concatenate(*parts: States) -> States:
 
 
 def same_segment(layout: Layout) -> Array:
-    """[packs, rows, length, length]"""
+    """Returns a mask of [packs, rows, length, length]."""
     return layout.segment_ids[..., :, None] == layout.segment_ids[..., None, :]
 
 
@@ -139,7 +139,7 @@ def causal(layout: Layout) -> Array:
 
 
 def same_story(stories: Array, memory: Layout, hidden: Array | None = None) -> Array:
-    """[packs, 1, queries, the memory's slots]. It holds logits to add, if the memory has a bias."""
+    """Returns a mask of [packs, 1, queries, the memory's slots]. It holds logits to add, if the memory has a bias."""
     visible = stories.reshape(len(stories), 1, -1, 1) == memory.stories.reshape(len(stories), 1, 1, -1)
     if hidden is not None:
         visible &= ~hidden
@@ -189,7 +189,7 @@ class Decoder(nn.Module):
         return States(x, layout)
 
     def read(self, memory: States) -> list[KeyValues]:
-        """Each layer's keys and values of the memory: once for a story, however many events and beams attend."""
+        """Projects the memory to each layer's keys and values, once for all of a story's events and beams."""
         vectors = concatenate(memory).vectors
         return [apply_layer(layer, "read", vectors) for layer in self.layers]
 
@@ -204,7 +204,7 @@ class Decoder(nn.Module):
         slot: Array | None = None,
         train: bool = False,
     ) -> tuple[Array, list[KeyValues]]:
-        """The stack under masks of the caller's choice. Returns its last states and each layer's keys and values."""
+        """Runs the stack under the caller's masks. Returns its last states and each layer's keys and values."""
         *seeds, entry_seed = draw_seeds(self, len(self.layers) + 1, train)
         caches: Sequence[KeyValues | None] = cache or [None] * len(memory)
         rest = zip(memory, caches, seeds, strict=True)

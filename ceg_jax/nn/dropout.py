@@ -26,7 +26,10 @@ class Dropout:
 
 
 def draw_seeds(module: nn.Module, count: int, train: bool) -> list[Seed]:
-    """From the module's `dropout` key. The barrier lets layers share their compiled kernels, whatever their number."""
+    """Draws from the module's `dropout` key.
+
+    The barrier lets layers share their compiled kernels, whatever their number.
+    """
     if not train:
         return [None] * count
     return jax.lax.optimization_barrier(list(jax.random.bits(module.make_rng("dropout"), (count, 2), jnp.uint32)))
@@ -41,14 +44,14 @@ def dropout_of(module: nn.Module, seed: Seed, rate: float) -> Dropout:
 
 
 def dropped(x: Array, key: Array | None, rate: float, place: str) -> Array:
-    """For a model that is no Flax module. Each use under one key has its own `place`."""
+    """Applies dropout outside a Flax module. Each use under one key has its own `place`."""
     if key is None or not rate:
         return x
     return Dropout(jax.random.bits(jax.random.fold_in(key, zlib.crc32(place.encode())), (2,), jnp.uint32), rate).drop(x)
 
 
 def kept(index: Array, seed: tuple[Array, Array], rate: float) -> Array:
-    """True with probability 1 - rate: a sequence with a random start and stride, through MurmurHash3's mixer."""
+    """Is true with probability 1 - rate. It puts a sequence of random start and stride through MurmurHash3's mixer."""
     bits = index.astype(jnp.uint32) * (seed[0] | np.uint32(1)) + seed[1]
     bits = (bits ^ (bits >> np.uint32(16))) * np.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> np.uint32(13))) * np.uint32(0xC2B2AE35)

@@ -22,7 +22,7 @@ HEAD_WIDTHS = (16, 32, 64, 128)
 
 
 def planned_fusion(config: Config, mesh: Mesh) -> Config:
-    """What a run would use if the check passes. The kernels multiply at the default precision only."""
+    """Returns what a run would use if the check passes. The kernels multiply at the default precision only."""
     bart = config.bart
     widths = (bart.d_model // heads for heads in (bart.encoder_attention_heads, bart.decoder_attention_heads))
     suited = config.compute.precision == "default" and all(width in HEAD_WIDTHS for width in widths)
@@ -43,7 +43,9 @@ def checked_fusion(config: Config, mesh: Mesh) -> Config:
 
 
 def fused_difference(config: StackConfig) -> float:
-    """The worst relative difference from the plain path, over a decoder layer's result and gradients, with dropout."""
+    """Returns the worst relative difference from the plain path, over a decoder layer's result and gradients, with
+    dropout.
+    """
     random = np.random.default_rng(0)
     # No length is a multiple of a tile's side, and cross-attention takes several tiles each way.
     x, memory, cotangent = (

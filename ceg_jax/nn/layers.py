@@ -12,7 +12,7 @@ from flax import struct
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from ceg_jax.nn.cpu import computed_once, for_each_token, recomputed, row_sums
+from ceg_jax.nn.cpu import computed_once
 from ceg_jax.nn.dropout import Dropout, Seed, dropout_of
 from ceg_jax.nn.kernels.attention import fused_attention
 from ceg_jax.nn.kernels.residual_norm import EPSILON, fused_residual_norm
@@ -36,14 +36,14 @@ class Affine(NamedTuple):
 
 @jax.custom_jvp
 def _add_bias(rows: Array, bias: Array) -> Array:
-    """In the rows' own type, in which cuBLAS does it for free. The bias's gradient is still summed in float32."""
+    """Adds in the rows' own type, as cuBLAS does for free. The bias's gradient is still summed in float32."""
     return rows + bias.astype(rows.dtype)
 
 
 @_add_bias.defjvp
-def _derivative(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+def _add_bias_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     rows, bias = tangents
-    return _add_bias(*primals), (rows + for_each_token(bias, len(rows))).astype(rows.dtype)
+    return _add_bias(*primals), (rows + bias).astype(rows.dtype)
 
 
 class Dense(nn.Module):
@@ -59,13 +59,16 @@ class Dense(nn.Module):
 
 
 def linear(layer: Params, x: Array, compute: Compute) -> Array:
-    """For a model that is no Flax module. `layer` has a kernel, and may have a bias. The result is float32."""
+    """Applies a linear layer outside a Flax module.
+
+    `layer` has a kernel, and may have a bias. The result is float32.
+    """
     rows = einsum("ti,io->to", x.reshape(-1, x.shape[-1]), layer["kernel"], compute, "float32")
     return (Affine(rows, layer["bias"]).summed() if "bias" in layer else rows).reshape(*x.shape[:-1], rows.shape[-1])
 
 
 def new_linear(key: Array, inputs: int, outputs: int, *, bias: bool = False) -> Params:
-    """As TensorFlow starts one."""
+    """Initialises a layer as TensorFlow does."""
     layer = {"kernel": nn.initializers.glorot_uniform()(key, (inputs, outputs))}
     return layer | {"bias": jax.numpy.zeros(outputs)} if bias else layer
 
@@ -80,9 +83,7 @@ class LayerNorm(nn.Module):
         self.bias = self.param("bias", nn.initializers.zeros, (self.width,))
 
     def __call__(self, x: Array) -> Array:
-        y = standardise(x.reshape(-1, x.shape[-1]).astype(jnp.float32))
-        y = y * for_each_token(self.scale, len(y)) + for_each_token(self.bias, len(y))
-        return computed_once(y.astype(self.compute.dtype)).reshape(x.shape)
+        return layer_norm(x, self.scale, self.bias, EPSILON, self.compute.dtype)
 
     def of_sum(self, x: Array, branch: Affine, seed: Seed) -> Array:
         """LayerNorm(x + dropout(branch)), which ends each part of a layer."""
@@ -90,35 +91,41 @@ class LayerNorm(nn.Module):
         if self.compute.fused:
             rows = x.reshape(branch.product.shape)
             return fused_residual_norm(rows, *branch, self.scale, self.bias, dropout).reshape(x.shape)
-        return self(x + dropout.drop(branch.summed()).reshape(x.shape))
+        return self(residual(x, branch, dropout))
 
 
-@jax.custom_jvp
-def standardise(x: Array) -> Array:
-    """Gives each row mean 0 and variance 1. Its derivative is written out, so that it needs the result and not `x`."""
-    return _with_inverse_deviation(x)[0]
+def layer_norm(x: Array, scale: Array, bias: Array, epsilon: float, dtype: str = "float32") -> Array:
+    """Takes the variance in two passes, as PyTorch does, and in float32 whatever the type of the result."""
+    rows = standardise(x.reshape(-1, x.shape[-1]).astype(jnp.float32), epsilon)
+    return computed_once((rows * scale + bias).astype(dtype)).reshape(x.shape)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def standardise(x: Array, epsilon: float) -> Array:
+    """Its derivative is written out to need the result and not `x`, which saves an eighth of a step's activations."""
+    return _with_inverse_deviation(x, epsilon)[0]
 
 
 @standardise.defjvp
-def _derivative2(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    y, inverse_deviation = _with_inverse_deviation(*primals)
+def _standardise_jvp(epsilon: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    y, inverse_deviation = _with_inverse_deviation(*primals, epsilon)
     change = computed_once(*tangents) * inverse_deviation
-    return y, computed_once(change - _mean(change) - y * _mean(change * y))
+    return y, computed_once(change - change.mean(-1, keepdims=True) - y * (change * y).mean(-1, keepdims=True))
 
 
-def _with_inverse_deviation(x: Array) -> tuple[Array, Array]:
+def _with_inverse_deviation(x: Array, epsilon: float) -> tuple[Array, Array]:
     x = computed_once(x)
-    centred = x - _mean(x)
-    inverse_deviation = jax.lax.rsqrt(_mean(jnp.square(centred)) + EPSILON)
+    centred = x - x.mean(-1, keepdims=True)
+    inverse_deviation = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + epsilon)
     return computed_once(centred * inverse_deviation), inverse_deviation
 
 
-def _mean(rows: Array) -> Array:
-    return row_sums(rows) / rows.shape[-1]
+def residual(x: Array, branch: Affine, dropout: Dropout) -> Array:
+    return computed_once(x + dropout.drop(branch.summed()).reshape(x.shape))
 
 
 def gelu(x: Array) -> Array:
-    """The exact GELU, not the tanh approximation that is JAX's default."""
+    """Returns the exact GELU, not the tanh approximation that is JAX's default."""
     return 0.5 * x * (1 + jax.lax.erf(x / math.sqrt(2)))
 
 
@@ -137,12 +144,9 @@ class FeedForward(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, seed: Seed) -> Affine:
-        dropout = dropout_of(self, seed, self.dropout)
-
-        def narrow(_: nn.Module, hidden: Array) -> Affine:
-            return Dense(x.shape[-1], self.compute, name="down")(_activate(self.activation, hidden, dropout))
-
-        return recomputed(narrow)(self, Dense(self.hidden, self.compute, name="up")(x).summed())
+        hidden = Dense(self.hidden, self.compute, name="up")(x).summed()
+        activated = _activate(self.activation, hidden, dropout_of(self, seed, self.dropout))
+        return Dense(x.shape[-1], self.compute, name="down")(activated)
 
 
 @struct.dataclass

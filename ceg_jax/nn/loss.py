@@ -61,20 +61,20 @@ def weighted_total(terms: dict[str, Term], weights: dict[str, Any]) -> Array:
 
 
 def logits_of(vectors: Array, output_matrix: Array, compute: Compute, dtype: str = "float32") -> Array:
-    """[..., width] to [..., vocabulary]."""
+    """Maps [..., width] to [..., vocabulary]."""
     logits = einsum("td,vd->tv", vectors.reshape(-1, vectors.shape[-1]), output_matrix, compute, dtype)
     return logits.reshape(*vectors.shape[:-1], -1)
 
 
 def labelled_logits(vectors: Array, labels: Labels, output_matrix: Array, compute: Compute) -> Array:
-    """[packs, labels, vocabulary], in the compute type: they are a step's largest array."""
+    """Returns [packs, labels, vocabulary], in the compute type: they are a step's largest array."""
     labelled = take_each(vectors.reshape(len(vectors), -1, vectors.shape[-1]), labels.slots)
     return logits_of(labelled, output_matrix, compute, compute.dtype)
 
 
 @jax.custom_jvp
 def token_nats(logits: Array, targets: Array) -> Array:
-    """Each target's negative log-likelihood in float32, and 0 for padding."""
+    """Returns each target's negative log-likelihood in float32, and 0 for padding."""
     return _with_log_total(logits, targets)[0]
 
 
@@ -100,7 +100,7 @@ def token_loss(logits: Array, targets: Array) -> Term:
 
 
 def smoothed_loss(logits: Array, targets: Array, smoothing: float) -> Term:
-    """With this share of each target spread over the whole vocabulary, as PyTorch spreads it."""
+    """Spreads this share of each target over the whole vocabulary, as PyTorch does."""
     plain = token_loss(logits, targets)
     if not smoothing:
         return plain

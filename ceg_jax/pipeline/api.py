@@ -55,7 +55,10 @@ class Model:
     def generate(
         self, stories: str | Story | Sequence[str | Story], *, events: str | None = None, **decoding: Any
     ) -> list[Prediction]:
-        """One prediction for each story. A string is a whole context. Other keywords change its `decode.*` keys."""
+        """Returns one prediction for each story.
+
+        A string is a whole context. Other keywords change its `decode.*` keys.
+        """
         options, parsed = self._options.changed(decode_values(decoding)), _stories(stories, texts_too=True)
         self._options.refuse_idle_changes(options)
         check_contexts(self._spec, parsed)
@@ -76,7 +79,10 @@ class Model:
 
     @public
     def loss(self, params: Params, batch: Any, dropout_key: jax.Array | None = None, *, step: Any = 1) -> Losses:
-        """A pure function, for jax.jit and jax.grad. Dropout is on when there is a key. `step` sets the weights."""
+        """This is a pure function, for jax.jit and jax.grad.
+
+        Dropout is on when there is a key. `step` sets the weights.
+        """
         if not isinstance(params, Mapping):
             raise UserError(f"params must be a tree like Model.params, not {type(params).__name__}.")
         if not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(batch) or [None]):

@@ -34,7 +34,7 @@ def check_cloze(items: Sequence[ClozeItem], spec: Family) -> None:
 def cloze_accuracy(
     items: Sequence[ClozeItem], spec: Family, params: Params, options: DecodeOptions
 ) -> dict[str, Accuracy]:
-    """By each ending's log-probability for each token (`mean`), and in all (`sum`), which favours the shorter."""
+    """Chooses by log-probability for each token (`mean`), and by its total (`sum`), which favours the shorter."""
     generator = Generator(spec, params, options, len(items))
     by_mean, by_sum = [], []
     for item, scores in zip(items, generator.likelihoods([(i.story, i.endings) for i in items]), strict=True):

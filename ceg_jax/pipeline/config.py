@@ -74,7 +74,7 @@ def variants_of(name: str) -> list[str]:
 
 
 def split_name(name: str) -> tuple[Path, str]:
-    """The config's file, and its variant."""
+    """Returns the config's file, and its variant."""
     file, _, variant = (name, "", "") if Path(name).is_file() else name.partition(":")
     shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.py"))}
     if Path(file).is_file():

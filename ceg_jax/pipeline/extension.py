@@ -106,7 +106,7 @@ class Extension:
         _copy(*(folder.joint / "checkpoints" / str(steps) for folder in (earlier, new)))
 
     def _dev_line(self, lines: list[Line]) -> Line | None:
-        """Of its saved model, if a dev pass chose it."""
+        """Returns the dev line of its saved model, if a dev pass chose it."""
         if training := load_training(self.earlier.model):
             scores = {f"dev_{key}": score for key, score in (training["dev"] or {}).items()}
             return {"step": training["step"]} | scores if scores else None
@@ -114,7 +114,9 @@ class Extension:
         return max((line for line in lines if "loss" not in line), key=lambda line: line["dev_bleu_1"], default=None)
 
     def _identity(self) -> str:
-        """The fingerprint of its log, or else of its weights, which tells it from other runs even once it is moved."""
+        """Returns the fingerprint of its log, or else of its weights, which tells it from other runs even once it is
+        moved.
+        """
         log = self.earlier.joint / LOG
         text = storage.read_bytes(log).decode(errors="replace") if storage.exists(log) else ""
         return fingerprint([text]) if text else weights_fingerprint(self.earlier.model)

@@ -36,7 +36,7 @@ def draft_name(
     events: str,
     *more: object,
 ) -> str:
-    """Named for all that shapes the endings, so that only the same work continues it."""
+    """Names the draft for all that shapes the endings, so that only the same work continues it."""
     decoding = {name: dataclasses.replace(decodings[name], batch_size=0) for name in decodings}
     weights = hosts.on_lead(lambda: weights_fingerprint(model))
     shaping = [weights, repr((spec.describe(), spec.tokenizer.checksum, spec.compute, decoding, events, more))]
@@ -58,7 +58,7 @@ def default_folder(draft: str | None = None) -> Path:
 
 
 def subfolder(folder: Place, name: str) -> Place:
-    """Of a way of decoding. The main one has no name."""
+    """Returns the folder of one decoding's results. The main one has no name."""
     return folder / name if name else folder
 
 

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 def mean_losses(spec: Family, params: Params, stories: Sequence[Story]) -> dict[str, float]:
-    """Each term's mean over all the stories, given any labelled events. Those can give the ending away."""
+    """Returns each term's mean over all the stories, given any labelled events. Those can give the ending away."""
     mesh = sharding.local_mesh()
     params = sharding.replicate_locally(params)
     batch_size = min(len(stories), spec.CPU_DECODING_BATCH * mesh.size)

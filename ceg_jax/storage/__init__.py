@@ -30,7 +30,10 @@ MAX_JSON_DEPTH = 64  # far below Python's limit, which whatever copies or prints
 
 
 def locate(name: str | os.PathLike[str] | UPath) -> Place:
-    """The place that a user named. A bucket is tried at once, so that a wrong key or address shows before any work."""
+    """Returns the place that a user named.
+
+    A bucket is tried at once, so that a wrong key or address shows before any work.
+    """
     text = os.fspath(name) if isinstance(name, os.PathLike) else str(name)
     if not re.match(r"(gs|s3):|[a-z][\w+.-]+://", text, re.IGNORECASE):
         return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises on ~nobody)
@@ -55,7 +58,7 @@ def exists(place: Place) -> bool:
 
 
 def names(folder: Place) -> list[str]:
-    """What lies directly in a folder, which may be missing."""
+    """Returns what lies directly in a folder, which may be missing."""
     if isinstance(folder, UPath):
         with reaching(folder), suppress(FileNotFoundError):
             return sorted(
@@ -66,7 +69,7 @@ def names(folder: Place) -> list[str]:
 
 
 def is_whole(folder: Place) -> bool:
-    """Whether `new_folder` has finished it."""
+    """Tells whether `new_folder` has finished it."""
     if isinstance(folder, UPath):
         files = buckets.objects_in(folder)
         return bool(files) and UNFINISHED not in files
@@ -74,7 +77,7 @@ def is_whole(folder: Place) -> bool:
 
 
 def is_same(one: Place, other: Place) -> bool:
-    """Whether two names lead to one file, through any links."""
+    """Tells whether two names lead to one file, through any links."""
     if isinstance(one, UPath) or isinstance(other, UPath):
         return str(one) == str(other)
     return one.exists() and other.exists() and one.samefile(other)
@@ -86,7 +89,7 @@ def read_bytes(file: Place) -> bytes:
 
 
 def parse_json(text: str | bytes, **options: Any) -> Any:
-    """As `json.loads`, but deep nesting is a ValueError like any other fault."""
+    """Works as `json.loads`, but deep nesting is a ValueError like any other fault."""
     with suppress(RecursionError):
         level = [value := json.loads(text, **options)]
         for _ in range(MAX_JSON_DEPTH + 1):

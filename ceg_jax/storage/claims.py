@@ -17,7 +17,7 @@ class TakenOver(UserError):
 
 @contextmanager
 def claiming(folder: Path | UPath, is_held: Callable[[], bool]) -> Iterator[None]:
-    """For a lock that can be lost: nothing in the folder is changed once `is_held` is false."""
+    """Guards a lock that can be lost: nothing in the folder is changed once `is_held` is false."""
     spellings = dict.fromkeys((folder, folder.resolve()), is_held)
     _claims.update(spellings)
     try:

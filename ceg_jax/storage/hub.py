@@ -21,12 +21,12 @@ def is_hub_name(name: str) -> bool:
 
 
 def names_saved_model(name: str) -> bool:
-    """Whether it is the hub name of a model of ours, which always has an owner."""
+    """Tells whether it is the hub name of a model of ours, which always has an owner."""
     return "/" in name and is_hub_name(name)
 
 
 def locate_model(name: str | os.PathLike[str] | Place) -> Place:
-    """A saved model's folder, or its hub name as a path. A path forgets the "./" that tells them apart."""
+    """Returns a saved model's folder, or its hub name as a path. A path forgets the "./" that tells them apart."""
     place = storage.locate(name)
     if names_saved_model(place.as_posix()) and name != place.as_posix():
         raise UserError(f"{name}: no such folder.")
@@ -34,7 +34,7 @@ def locate_model(name: str | os.PathLike[str] | Place) -> Place:
 
 
 def folder_with(name: str, *choices: Sequence[str], lacking: str, optional: Sequence[str] = ()) -> Place:
-    """The user's own folder, or the hub cache's, once it holds one of these sets of files.
+    """Returns the user's own folder, or the hub cache's, once it holds one of these sets of files.
 
     `lacking` follows the name in the refusal if it has none of them.
     """
@@ -51,7 +51,7 @@ def folder_with(name: str, *choices: Sequence[str], lacking: str, optional: Sequ
 
 
 def cached_revision(name: str) -> str | None:
-    """The commit that a hub name's files are read from."""
+    """Returns the commit that a hub name's files are read from."""
     if is_hub_name(name):
         for file in ("config.json", "model.json"):
             with suppress(FileNotFoundError, ValueError):

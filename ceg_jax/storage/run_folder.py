@@ -144,7 +144,7 @@ class RunFolder:
     def differences(
         self, settings: dict[str, Any], defaults: dict[str, Any], fingerprints: dict[str, str]
     ) -> dict[str, str]:
-        """From its record, in words, by key."""
+        """Describes, by key, how these differ from the run's record."""
         stored, found = self.read_record(), {}
         compared = stored["data"].keys() & fingerprints.keys()  # each is a key, or "key:part"
         swapped = {name.partition(":")[0] for name in compared if stored["data"][name] != fingerprints[name]}
@@ -174,7 +174,7 @@ def _has_work(stage: Place) -> bool:
 
 
 def former_defaults(family: str, version: int) -> dict[str, Any]:
-    """The settings that every run of a format version had, where the defaults have changed since."""
+    """Returns the settings that every run of a format version had, where the defaults have changed since."""
     return {"model.release_tokens": True} if family == "ceg" and version < 3 else {}
 
 
@@ -183,7 +183,7 @@ def checkpoint_steps(folder: Place) -> list[int]:
 
 
 def earlier_runs(stage: Place) -> list[dict[str, Any]]:
-    """Those that a stage extends, oldest first: the `steps`, `log` and changeable `settings` of each."""
+    """Returns those that a stage extends, oldest first: the `steps`, `log` and changeable `settings` of each."""
     return storage.read_json(stage / EXTENDS, list) if storage.exists(stage / EXTENDS) else []
 
 

@@ -18,7 +18,7 @@ class BestWeights:
         self._sign = -1 if criterion == "dev_loss" else 1
 
     def step(self, dev_lines: Sequence[Line], until: float = float("inf")) -> int | None:
-        """The last of the best, up to a step."""
+        """Returns the last of the best, up to a step."""
         lines = [line for line in dev_lines if line["step"] <= until]
         return max(reversed(lines), key=lambda line: self._sign * line[self._criterion])["step"] if lines else None
 
@@ -33,7 +33,10 @@ class BestWeights:
         return read_weights(self._path(step))
 
     def candidates(self, dev_lines: Sequence[Line], until: int) -> list[Line]:
-        """The dev passes up to a step, for a run that continues there. It is refused if the best may be lost."""
+        """Returns the dev passes up to a step, for a run that continues there.
+
+        It is refused if the best may be lost.
+        """
         kept, best = self._stored("safetensors"), self.step(dev_lines)
         advice = f"or remove {self._folder.parent} to train that stage afresh."
         if unscored := {step for step in kept if step < until} - {line["step"] for line in dev_lines}:

@@ -60,7 +60,7 @@ class Checkpoints:
         hosts.on_lead(lambda: self._write(step, whole))
 
     def restore(self, abstract: TrainState) -> TrainState | None:
-        """The newest checkpoint that is not damaged. Newer ones are set aside, but only once it is restored."""
+        """Returns the newest checkpoint that is not damaged. Newer ones are set aside, but only once it is restored."""
         causes: dict[int, str] = {}
         for step in reversed(hosts.on_lead(self.steps)):
             state, cause, is_damaged = self._fetch(step, abstract)
@@ -120,7 +120,7 @@ class Checkpoints:
         self.prune(KEPT)
 
     def _fetch(self, step: int, like: TrainState) -> tuple[TrainState | None, str, bool]:
-        """The state; or else the cause, and whether it lay in the files' content at every attempt."""
+        """Returns the state; or else the cause, and whether it lay in the files' content at every attempt."""
         damage = fault = ""
         for pause in (0, *SECONDS_BEFORE_RETRIES):
             time.sleep(pause)
@@ -196,7 +196,7 @@ def _ignore_abandoned_reads() -> None:
 
 
 def _is_system_fault(error: BaseException | None) -> bool:
-    """Whether the network, the disk or the memory failed, which says nothing against a checkpoint."""
+    """Tells whether the network, the disk or the memory failed, which says nothing against a checkpoint."""
     if error is None:
         return False
     is_io = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)

@@ -73,7 +73,7 @@ def write_log(path: Place, lines: list[Line]) -> None:
 
 
 def read_up_to(path: Place, step: int, dev_lines: Sequence[Line] = ()) -> list[Line]:
-    """The log's lines in order, with `dev_lines` in their places."""
+    """Returns the log's lines in order, with `dev_lines` in their places."""
     lines = []
     for text in storage.read_bytes(path).split(b"\n") if step and storage.exists(path) else ():
         with suppress(ValueError):  # a kill can cut the last line short, and a lost machine can garble it

@@ -35,7 +35,10 @@ class _Draft:
 def placed_batches(
     batches: Batches, steps: range, mesh: Mesh, cost: Callable[[Any], float]
 ) -> Iterator[tuple[Any, float]]:
-    """Each step's batch on the devices, with its `cost` summed over the parts. All hosts must draw from it together."""
+    """Yields each step's batch on the devices, with its `cost` summed over the parts.
+
+    All hosts must draw from it together.
+    """
     packs = sharding.own_packs(batches.packer.division.packs, mesh)
     at_once = STEPS_AGREED_AT_ONCE if jax.process_count() > 1 else 1
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from ceg_jax import Story, load_model
-from ceg_jax.batching.batches import Division, Shape
+from ceg_jax.batching.batches import Division
 from ceg_jax.batching.ragged import Ragged
-from ceg_jax.ceg.batch import EventPacker
+from ceg_jax.ceg.batch import EventPacker, PackShape
 from ceg_jax.ceg.examples import Examples
 from ceg_jax.ceg.model import CEG
 from ceg_jax.decoding.writer import Devices
@@ -23,7 +23,7 @@ UNSEEN = [Story(("Di found a window.", "It fell.")), Story(("Night burned.",)), 
 @pytest.mark.parametrize("memory", ["states", "text"])
 def test_decoding_with_the_cache_equals_decoding_without_it(memory):
     spec = tiny.spec(memory)
-    params, roomy = tiny.params(spec.config), Shape(4, 96, 32, 16, 2, 96)
+    params, roomy = tiny.params(spec.config), PackShape(4, 96, 32, 16, 2, 96)
     logits = jax.jit(functools.partial(CEG(spec.config).apply, {"params": params}, method=CEG.logits))
 
     def next_token(context, events, prompt_lengths, ending, part):

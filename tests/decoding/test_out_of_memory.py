@@ -7,8 +7,9 @@ from tests.processes import ROOT
 
 SCRIPT = """
 import jax.numpy as jnp, numpy as np
-from ceg_jax import UserError, sharding
-from ceg_jax.decoding.devices import Devices
+from ceg_jax import UserError
+from ceg_jax.devices import sharding
+from ceg_jax.decoding.writer import Devices
 
 def too_large(params, x):
     return jnp.sin(x + jnp.arange(2**22)[:, None] * jnp.arange(2**23))[None]

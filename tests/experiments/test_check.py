@@ -17,9 +17,10 @@ from tests.processes import ROOT
 
 WITH_A_SMALL_BART = """
 import sys
-from ceg_jax import cli, runtime
+from ceg_jax import cli
+from ceg_jax.devices import runtime
 runtime.configure()
-from ceg_jax.experiments import agreement, timing
+from ceg_jax.hardware import agreement, timing
 timing.CPU_BART = agreement.BART
 sys.exit(cli.main(sys.argv[1:]))
 """

@@ -6,12 +6,12 @@ import numpy as np
 import optax
 import pytest
 
-from ceg_jax.batching.batches import Division, Shape
-from ceg_jax.ceg.batch import training_flops
-from ceg_jax.ceg.config import MEMORIES
+from ceg_jax.batching.batches import Division
+from ceg_jax.ceg.batch import PackShape, training_flops
+from ceg_jax.settings import MEMORIES
 from tests import tiny
 
-ROOMY = Shape(event_rows=6, event_labels=128, context_tokens=64, ending_tokens=48, text_rows=3, row_length=96)
+ROOMY = PackShape(event_rows=6, event_labels=128, context_tokens=64, ending_tokens=48, text_rows=3, row_length=96)
 
 
 @functools.cache

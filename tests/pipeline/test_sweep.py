@@ -1,4 +1,5 @@
 import csv
+import functools
 import hashlib
 import json
 import shlex
@@ -7,11 +8,10 @@ import numpy as np
 import pytest
 
 from ceg_jax import UserError
-from ceg_jax.ceg.family import CegFamily
+from ceg_jax.ceg.sweeps import SharedLabels, shapes_labels
 from ceg_jax.evaluation.metrics import SCORE_KEYS
-from ceg_jax.experiments import sweep
 from ceg_jax.experiments.sweep import summarise
-from ceg_jax.pipeline.config import load_settings, parse_overrides
+from ceg_jax.pipeline.config import implied_settings, load_settings, parse_overrides
 from tests import tiny
 
 
@@ -64,14 +64,15 @@ def get_config(variant="ceg"):
     commands = ceg("sweep", f"--config={tmp_path / 'mixed.py'}", "--dry_run")[1].splitlines()
     assert ["--stop_after=labels" in command for command in commands] == [True, False, False, False, False]
     assert ["labels/labelled" in command for command in commands[1:]] == [True, True, False, False]
-    assert not CegFamily.shapes_preparation("model.a_later_key")
+    assert not shapes_labels("model.a_later_key")
 
 
-def test_a_labels_folder_keeps_the_name_that_version_1_gave_it():
+def test_a_labels_folder_keeps_the_name_that_version_1_gave_it(tmp_path):
     own = {"model.pretrained": "other", "model.dtype": "bfloat16"}
-    changes = {key: value for key, value in load_settings("joint", own).flat().items() if key in own}
+    labels = SharedLabels(functools.partial(load_settings, "joint"), {}, implied_settings("ceg"), tmp_path)
+    [labelling] = labels.preparations(own, load_settings("joint", own), {})
     digest = hashlib.sha256(b'["model.pretrained", "other"]["model.dtype", "bfloat16"]').hexdigest()
-    assert sweep._labels_name(changes, CegFamily) == f"labels-{digest[:8]}"
+    assert labelling.workdir.name == f"labels-{digest[:8]}"
 
 
 def finished(folder, score, *, seed=1, story="Al ran.", **metrics):

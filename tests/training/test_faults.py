@@ -110,7 +110,7 @@ def test_the_ceiling_of_a_busy_cpu_is_that_of_an_idle_one(monkeypatch, tmp_path,
     (tmp_path / "quota").write_text(quota)
     monkeypatch.setattr(ceiling, "CPU_QUOTA", tmp_path / "quota")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4), raising=False)
-    monkeypatch.setattr(ceiling, "product", lambda _, left, *rest: left)
+    monkeypatch.setattr(ceiling, "einsum", lambda _, left, *rest: left)
     # Each product takes two seconds of one core, and others' work spreads them over a minute.
     clocks = {"process_time": itertools.count(step=2).__next__, "perf_counter": itertools.count(step=60).__next__}
     monkeypatch.setattr(ceiling, "time", mock.Mock(time, **clocks))

@@ -79,7 +79,7 @@ class Gpt2Family(SimpleFamily):
         return {"ending": token_loss(self.logits(params, batch, key), batch.labels.targets)}
 
     def logits(self, params: Params, batch: Gpt2Batch, key: Array | None = None) -> Array:
-        """At the labelled slots: [packs, labels, vocabulary]."""
+        """Returns the logits at the labelled slots: [packs, labels, vocabulary]."""
         layout = batch.tokens.layout
         states, embedding = self._states(
             params, batch.tokens, self._mask(layout.stories, layout.segment_ids % 2 == 0), key
@@ -87,7 +87,7 @@ class Gpt2Family(SimpleFamily):
         return labelled_logits(states, batch.labels, embedding, self.compute)
 
     def _states(self, params: Params, tokens: Tokens, mask: Array, key: Array | None) -> tuple[Array, Array]:
-        """With the embedding, which FSDP gathers once."""
+        """Returns the last states with the embedding, which FSDP gathers once."""
 
         def run(stack: Gpt2) -> tuple[Array, Array]:
             return stack(tokens.ids, tokens.layout.positions, mask, train=key is not None)[0], stack.embedding
@@ -110,7 +110,7 @@ class Gpt2Family(SimpleFamily):
         return step, (layers, real)
 
     def _mask(self, stories: Array, is_context: Array) -> Array:
-        """[..., queries, keys], from two arrays of [..., length]."""
+        """Builds a mask of [..., queries, keys] from two arrays of [..., length]."""
         earlier = jnp.tri(stories.shape[-1], dtype=bool)
         visible = earlier | is_context[..., None, :] if self.options.mask == "prefix" else earlier
         return (stories[..., :, None] == stories[..., None, :]) & visible

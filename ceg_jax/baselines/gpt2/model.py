@@ -7,9 +7,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from ceg_jax.nn.cpu import computed_once
 from ceg_jax.nn.dropout import Seed, draw_seeds, dropout_of
-from ceg_jax.nn.layers import INITIAL_WEIGHTS, Affine, Attention, FeedForward, KeyValues, LayerNorm
+from ceg_jax.nn.layers import INITIAL_WEIGHTS, Attention, FeedForward, KeyValues, LayerNorm, residual
 from ceg_jax.nn.stack import apply_layers
 from ceg_jax.settings import Compute
 
@@ -47,18 +46,15 @@ class Layer(nn.Module):
         self, x: Array, mask: Array, cache: KeyValues | None, slot: Array | None, seed: Seed
     ) -> tuple[Array, KeyValues]:
         """Also returns the keys and values that attention read: x's own, written into `cache` if there is one."""
-
-        def add(x: Array, branch: Affine, norm: LayerNorm) -> Array:
-            return computed_once(
-                x + dropout_of(norm, seed, self.sizes.resid_pdrop).drop(branch.summed()).reshape(x.shape)
-            )
-
+        first, second = (
+            dropout_of(norm, seed, self.sizes.resid_pdrop) for norm in (self.attention_norm, self.feed_forward_norm)
+        )
         normed = self.attention_norm(x)
         own = self.attention.project(normed)
         if cache is not None and slot is not None:
             own = cache.write(own, slot)
-        x = add(x, self.attention(normed, own, mask, seed), self.attention_norm)
-        return add(x, self.feed_forward(self.feed_forward_norm(x), seed), self.feed_forward_norm), own
+        x = residual(x, self.attention(normed, own, mask, seed), first)
+        return residual(x, self.feed_forward(self.feed_forward_norm(x), seed), second), own
 
 
 class Gpt2(nn.Module):
@@ -83,10 +79,10 @@ class Gpt2(nn.Module):
         slot: Array | None = None,
         train: bool = False,
     ) -> tuple[Array, list[KeyValues]]:
-        """The last states, and each layer's keys and values."""
+        """Returns the last states, and each layer's keys and values."""
         *seeds, entry_seed = draw_seeds(self, len(self.layers) + 1, train)
         x = jnp.take(self.embedding, ids, axis=0, mode="clip") + jnp.take(self.positions, positions, 0, mode="clip")
-        x = computed_once(dropout_of(self, entry_seed, self.sizes.embd_pdrop).drop(x))
+        x = dropout_of(self, entry_seed, self.sizes.embd_pdrop).drop(x)
         caches: Sequence[KeyValues | None] = cache or [None] * len(seeds)
         inputs = [(mask, own, slot, seed) for own, seed in zip(caches, seeds, strict=True)]
         x, written = apply_layers(self.layers, x, inputs)

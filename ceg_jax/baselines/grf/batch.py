@@ -38,7 +38,7 @@ class GrfBatch(struct.PyTreeNode):
 
 
 def tokens_of(contexts: np.ndarray, endings: np.ndarray) -> np.ndarray:
-    """Of stories with these lengths."""
+    """Counts the tokens that stories of these lengths take in a row."""
     return np.where(endings, contexts + 1 + np.maximum(endings, PADDED_ENDING), 0)
 
 

@@ -64,10 +64,10 @@ def concept_graph(graph: Graph, tokenizer: Tokenizer, stories: Sequence[Story]) 
 
 
 def words_of(ids: Iterable[int], tokenizer: Tokenizer) -> dict[str, int]:
-    """Those of the tokens that are a space and a word."""
+    """Finds the tokens that are a space and a word."""
     return {text[1:]: id for id in ids if (text := tokenizer.token(id)).startswith(" ") and text[1:].isalpha()}
 
 
 def concepts_in(text: str, ids: Mapping[str, int]) -> list[int]:
-    """Each once, in the order of the text."""
+    """Returns each concept once, in the order of the text."""
     return [ids[word] for word in dict.fromkeys(map(lemma, _WORD.findall(text))) if word in ids]

@@ -11,7 +11,6 @@ from jax import Array
 
 from ceg_jax.baselines.grf.subgraphs import SOURCE, TARGET, Subgraph
 from ceg_jax.batching.packing import NOTHING
-from ceg_jax.nn.cpu import computed_once
 from ceg_jax.nn.layers import INITIAL_WEIGHTS, linear
 from ceg_jax.nn.loss import logits_of
 from ceg_jax.nn.ops import MASKED, einsum, take_each
@@ -42,7 +41,10 @@ class Reasoner:
     discount: float
 
     def encode(self, embedding: Array, graph: Subgraph) -> tuple[Array, Array]:
-        """The nodes' vectors, [S, N, W], and the relations'. Sums over triples are products with their counts."""
+        """Returns the nodes' vectors, [S, N, W], and the relations'.
+
+        Sums over triples are products with their counts.
+        """
         heads = jax.nn.one_hot(graph.heads, graph.heads.shape[1])
         kinds = jax.nn.one_hot(graph.relations, RELATION_ROWS)
         adjacent = heads.sum(axis=2) + heads.sum(axis=2).swapaxes(1, 2)
@@ -52,24 +54,23 @@ class Reasoner:
         for number in range(self.hops):
             layer = self.params["layers"][str(number)]
             others = einsum("snm,smw->snw", adjacent, nodes, self.compute, "float32")
-            around = computed_once((others - self._linear({"kernel": relations}, touching)) / degrees)
-            nodes = computed_once(
-                jax.nn.relu(self._linear(layer["own"], nodes) + self._linear(layer["neighbours"], around))
-            )
+            around = (others - self._linear({"kernel": relations}, touching)) / degrees
+            nodes = jax.nn.relu(self._linear(layer["own"], nodes) + self._linear(layer["neighbours"], around))
             relations = self._linear(layer["relations"], relations)
         return nodes, relations
 
     def relevance(self, states: Array, nodes: Array, relations: Array, graph: Subgraph) -> Array:
-        """The logits of R, [S, N, K, T]. d . W [u; r; v] is three dot products, each with a node or a relation."""
+        """Returns the logits of R, [S, N, K, T].
+
+        d . W [u; r; v] is three dot products, each with a node or a relation.
+        """
         for_heads, for_relations, for_tails = jnp.split(self._linear(self.params["triples"], states), 3, axis=-1)
         of_heads, of_tails = (einsum("snw,stw->snt", nodes, d, self.compute, "float32") for d in (for_heads, for_tails))
         of_relations = logits_of(for_relations, relations, self.compute).swapaxes(1, 2)
-        return computed_once(
-            take_each(of_heads, graph.heads) + take_each(of_relations, graph.relations) + of_tails[:, :, None]
-        )
+        return take_each(of_heads, graph.heads) + take_each(of_relations, graph.relations) + of_tails[:, :, None]
 
     def concepts(self, relevance: Array, graph: Subgraph) -> Array:
-        """The distribution over the nodes, [S, T, N]."""
+        """Returns the distribution over the nodes, [S, T, N]."""
         evidence, exists = jax.nn.sigmoid(relevance), graph.heads[..., None] != NOTHING
         scores = jnp.broadcast_to((graph.roles == SOURCE)[..., None], evidence[:, :, 0].shape).astype(jnp.float32)
         total = jnp.zeros_like(scores)
@@ -79,11 +80,11 @@ class Reasoner:
         return jax.nn.softmax(jnp.where(graph.roles[:, None] > SOURCE, total.swapaxes(1, 2), MASKED))
 
     def gate(self, states: Array) -> Array:
-        """Its logit."""
+        """Returns the gate's logit."""
         return self._linear(self.params["gate"], states)[..., 0]
 
     def on_paths(self, graph: Subgraph) -> Array:
-        """[S, N, K]: the triples that lead to a target."""
+        """Marks, as [S, N, K], the triples that lead to a target."""
         leads, is_head = graph.roles == TARGET, graph.heads[..., None] == jnp.arange(graph.heads.shape[1])
         for _ in range(self.hops - 1):
             leads |= (is_head & leads[..., None, None]).any(axis=(1, 2))

@@ -103,7 +103,7 @@ class IegaFamily(VectorFamily):
         return cache._replace(is_writing=jnp.ones_like(cache.is_writing))
 
     def usable_part(self, graph: Graph, stories: Sequence[Story]) -> Arrays:
-        """Each word's triples with its rarest tails, by head. The vocabulary has its commonest words first."""
+        """Returns each word's triples with its rarest tails, by head. The vocabulary has its commonest words first."""
         triples = graph.triples.copy()
         triples[:, ::2] = np.array([self.tokenizer.id_of_word(word) for word in graph.words])[triples[:, ::2]]
         triples = triples[(triples >= 0).all(axis=1) & (triples[:, 0] != triples[:, 2])]

@@ -66,7 +66,9 @@ class Iega:
     key: Array | None = None
 
     def read(self, contexts: Sentences, endings: Array | None = None) -> tuple[Memory, DecoderState, Array]:
-        """What the next sentence starts from, and the outputs after the first: [sentences, length, stories, width]."""
+        """Returns what the next sentence starts from, and the outputs after the first: [sentences, length, stories,
+        width].
+        """
         words, vectors = contexts.words.swapaxes(0, 1), self.graph_vectors(contexts).swapaxes(0, 1)
         if endings is not None:
             words, vectors = jnp.concatenate([words, endings[None]]), jnp.pad(vectors, [(0, 1), *[(0, 0)] * 3])
@@ -86,7 +88,7 @@ class Iega:
         return memory, state, outputs
 
     def graph_vectors(self, contexts: Sentences) -> Array:
-        """[stories, sentences, length, 2 x word width]: attention over each word's triples."""
+        """Attends over each word's triples, to give [stories, sentences, length, 2 x word width]."""
         params, exists = self.params, contexts.tails != NOTHING
         heads, tails = params["embedding"][contexts.heads], params["embedding"][contexts.tails]
         for_heads, for_tails = jnp.split(params["of_ends"]["kernel"], 2)
@@ -135,7 +137,7 @@ class Iega:
 
 
 def _closing(layers: list[LstmState], mask: Array) -> DecoderState:
-    """The state after each story's last word, from states of [length, stories, width]."""
+    """Returns the state after each story's last word, from states of [length, stories, width]."""
     finals = jax.tree.map(lambda array: array[mask.sum(axis=1) - 1, jnp.arange(len(mask))], layers)
     return DecoderState(finals, jnp.zeros_like(finals[0].hidden))
 

@@ -68,7 +68,7 @@ class Seq2Seq:
         return Memory(x.swapaxes(0, 1), mask), DecoderState(finals, jnp.zeros_like(finals[0].hidden))
 
     def decode(self, memory: Memory, starts: DecoderState, ids: Array, stories: Array) -> Array:
-        """[steps, rows] to [steps, rows, width]. `memory` and `starts` are what `encode` gave these `stories`."""
+        """Maps [steps, rows] to [steps, rows, width]. `memory` and `starts` are what `encode` gave these `stories`."""
         first = jax.tree.map(lambda array: jnp.zeros_like(array[0]), starts)
         inputs = _goes_on(stories), starts, (memory.mask, *self._inputs(ids))
         return recur(
@@ -84,7 +84,9 @@ class Seq2Seq:
         return linear(self.params["output"], self._drop(attended, "output"), self.compute)
 
     def _inputs(self, ids: Array) -> tuple[Array, list[Array]]:
-        """What does not wait for the recurrence: the words' share of the first gates, and dropout between layers."""
+        """Returns what does not wait for the recurrence: the words' share of the first gates, and dropout between
+        layers.
+        """
         decoder = self.params["decoder"]
         gates = linear(decoder["0"]["input"], self._drop(self.params["embedding"][ids], "decoder 0"), self.compute)
         ones = jnp.ones((*ids.shape, gates.shape[-1] // 4))
@@ -103,7 +105,7 @@ class Seq2Seq:
 
 
 def _goes_on(stories: Array) -> Array:
-    """[steps, rows, 1]: false where a story begins."""
+    """Returns a mask of [steps, rows, 1] that is false where a story begins."""
     return (stories == jnp.roll(stories, 1, axis=0)).at[0].set(False)[..., None]
 
 

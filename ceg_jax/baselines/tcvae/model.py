@@ -12,10 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ceg_jax.nn.cpu import computed_once, for_each_token
 from ceg_jax.nn.dropout import Dropout, dropped
-from ceg_jax.nn.kernels.residual_norm import EPSILON
-from ceg_jax.nn.layers import KeyValues, attend, linear, new_linear, standardise
+from ceg_jax.nn.layers import KeyValues, attend, layer_norm, linear, new_linear
 from ceg_jax.settings import Compute
 from ceg_jax.storage.tensors import Params
 
@@ -95,7 +93,7 @@ class Tcvae:
         cache: list[KeyValues] | None = None,
         slot: Array | None = None,
     ) -> tuple[Array, list[KeyValues]]:
-        """The last states, and each layer's keys and values: x's own, written into `cache` if there is one."""
+        """Returns the last states, and each layer's keys and values: x's own, written into `cache` if there is one."""
         written = []
         for number in range(len(self.params["layers"])):
             layer = functools.partial(self._layer, number, norms)
@@ -125,10 +123,7 @@ class Tcvae:
 
         def add(x: Array, branch: Array, part: str) -> Array:
             norm, branch = layer.get(norms, layer["norms"])[part], self._drop(branch, f"{number} {norms} {part}")
-            # Scaling the input gives `standardise` the release's smaller epsilon.
-            rows = standardise((x + branch).reshape(-1, x.shape[-1]) * math.sqrt(EPSILON / NORM_EPSILON))
-            scale, bias = (for_each_token(norm[name], len(rows)) for name in ("scale", "bias"))
-            return computed_once(rows * scale + bias).reshape(x.shape)
+            return layer_norm(x + branch, norm["scale"], norm["bias"], NORM_EPSILON)
 
         own = self._keys_and_values(layer["attention"], x)
         if cache is not None and slot is not None:

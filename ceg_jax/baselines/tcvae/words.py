@@ -57,6 +57,6 @@ class CaselessTokenizer(WordTokenizer):
 
 
 def start_with_capitals(texts: Iterable[str]) -> bool:
-    """Whether most do."""
+    """Tells whether most of the texts do."""
     letters = [found[0] for found in map(_FIRST_LETTER.search, texts) if found]
     return sum(map(str.isupper, letters)) >= sum(map(str.islower, letters))

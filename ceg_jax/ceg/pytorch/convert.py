@@ -129,7 +129,7 @@ def _memory(settings: Mapping[str, Any], path: Place) -> str:
 
 
 def _relations(settings: Mapping[str, Any], path: Place) -> tuple[tuple[Relation, ...], tuple[Relation, ...]]:
-    """All the relations, and those that the model was trained on."""
+    """Returns all the relations, and those that the model was trained on."""
     own = settings.get("ceg_jax", {}).get("relations")
     relations = tuple(Relation(**relation) for relation in own) if own else PAPER_RELATIONS
     numbers = settings.get("relation_type_list") or list(range(len(relations)))

@@ -132,7 +132,10 @@ def untrained(pretrained: Pretrained, memory: str) -> CegFamily:
 
 
 def reference_stories(spec: CegFamily) -> list[Story]:
-    """The recorded batch. For other relations than the paper's, its events are reused in turn: any text will do."""
+    """Returns the recorded batch.
+
+    For other relations than the paper's, its events are reused in turn: any text will do.
+    """
     stories = read_stories(str(REFERENCE / "stories.jsonl")).split("all")
     count = len(stories[0].context) * len(spec.label_relations)
     return [

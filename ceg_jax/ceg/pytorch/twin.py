@@ -85,7 +85,7 @@ class Twin(nn.Module):
         return results
 
     def shown(self, context: Tensor, mask: Tensor, events: Padded) -> tuple[Tensor, Tensor]:
-        """The context as the inference decoder gets it: a copy for each event."""
+        """Returns the context as the inference decoder gets it: a copy for each event."""
         copies = len(events.ids) // len(context)
         return context.repeat_interleave(copies, dim=0), mask.repeat_interleave(copies, dim=0)
 
@@ -151,7 +151,7 @@ def _batch(request: dict[str, Any], tokenizer: PreTrainedTokenizerFast) -> TwinB
 
 
 def _train(twin: Twin, batch: TwinBatch, steps: int, learning_rate: float) -> torch.Tensor:
-    """The loss before each update of the paper's recipe."""
+    """Returns the loss before each update of the paper's recipe."""
     optimiser = torch.optim.AdamW(twin.parameters(), learning_rate, weight_decay=0)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda done: 1 - done / max(steps, 1))
     losses = []

@@ -44,7 +44,7 @@ def _forward(queries: Array, keys: Array, values: Array, mask: Array, dropout: D
 
 
 def _forward_kernel(q: Ref, k: Ref, v: Ref, mask: Ref, dropout: Dropout, mixed: Ref, log_totals: Ref) -> None:
-    """One tile of queries, against each tile of keys in turn."""
+    """Takes one tile of queries against each tile of keys in turn."""
     rows, width, matrix = (pl.program_id(1) * QUERIES, QUERIES), (0, q.shape[1]), _matrix_number()
     queries, keys = load(q, rows, width), KEYS[k.dtype.name]
 
@@ -85,7 +85,7 @@ def _backward(saved: tuple, gradient: Array) -> tuple[Array, Array, Array, None,
 def _backward_kernel(
     q: Ref, k: Ref, v: Ref, mask: Ref, dropout: Dropout, mixed: Ref, log_totals: Ref, d_mixed: Ref, *results: Ref
 ) -> None:
-    """One tile of keys, against each tile of queries in turn. It writes its own share of the queries' gradient."""
+    """Takes one tile of keys against each tile of queries in turn. It writes its own share of the queries' gradient."""
     d_q, d_k, d_v = results
     size = KEYS[k.dtype.name]
     columns, width, matrix = (pl.program_id(1) * size, size), (0, q.shape[1]), _matrix_number()

@@ -27,7 +27,7 @@ def launch(kernel: Callable[..., None], name: str, warps: int, **layout: Any) ->
 
 
 def load(ref: Ref, *spans: Span) -> Array:
-    """Zero outside the array."""
+    """Reads zero outside the array."""
     return triton.load(_view(ref, spans), mask=_inside(ref, spans), other=0)
 
 
@@ -40,7 +40,7 @@ def places(span: Span) -> Array:
 
 
 def dropout_factor(dropout: Dropout, index: Array) -> Array | float:
-    """What `dropout.drop` multiplies by, at these places of the flattened array."""
+    """Returns what `dropout.drop` multiplies by, at these places of the flattened array."""
     if dropout.seed is None:
         return 1.0
     return jnp.where(
@@ -49,7 +49,7 @@ def dropout_factor(dropout: Dropout, index: Array) -> Array | float:
 
 
 def whole(dropout: Dropout) -> Dropout:
-    """The block specification that shows every program the seed."""
+    """Returns the block specification that shows every program the seed."""
     return jax.tree.map(lambda _: pl.BlockSpec((2,), lambda *_: (0,)), dropout)
 
 

@@ -15,7 +15,7 @@ test: .venv/.installed-dev
 # Buckets, the long tests, BART-base, fresh installs, the lowest versions, and the tests again on SECOND_PYTHON (3.12 if unset).
 test-slow: .venv/.installed-dev gpu-compiler test-buckets
 	$(BIN)/pytest -q -n 2 --dist loadfile -m long
-	CEG_SLOW_TESTS=1 $(BIN)/pytest -m "slow and not buckets"
+	CEG_SLOW_TESTS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m "slow and not buckets"
 
 # Runs in an S3 server on 127.0.0.1. MAMBA may also name mamba or conda.
 test-buckets: .venv/.installed-buckets

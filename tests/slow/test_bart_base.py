@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from ceg_jax.batching.batches import Shape
+from ceg_jax.ceg.batch import PackShape
 from ceg_jax.ceg.pretrained import Pretrained
 from ceg_jax.ceg.pytorch import parity
 from ceg_jax.data.stories import read_stories
@@ -51,7 +51,7 @@ def test_the_losses_and_gradient_norms_of_real_stories_are_the_releases(bart, re
 
 def test_six_training_steps_follow_the_releases(bart, recorded):
     (stories, expected), spec = recorded, parity.untrained(bart, "states")
-    one_shape = (Shape(13, 416, 64, 32, 0, 96),)
+    one_shape = (PackShape(13, 416, 64, 32, 0, 96),)
     batches = [tiny.batch(spec, [stories[step % len(stories)]], shapes=one_shape) for step in range(6)]
     found = parity.training_losses(spec, bart.params(spec.config), batches, 4e-5)
     print(found)

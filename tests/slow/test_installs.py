@@ -74,8 +74,10 @@ def test_quickstart_runs_from_an_install(environment, tmp_path, source):
 def test_the_tests_pass_on_the_second_python(environment):
     run(environment / "pip", "install", "-e", f"{ROOT}[dev]")
     print(run(environment / "python", "-c", "import sys, jax; print(sys.version, jax.__version__)"))
-    command = [environment / "pytest", "-q", "-n", "2", "--dist=loadfile", "-m", "not slow"]
-    print(run(*command, cwd=ROOT, env=as_quick_tests()).splitlines()[-1])
+    command = [environment / "pytest", "-q", "-n", "2", "--dist=loadfile"]
+    # Of the long tests, those of several hosts depend most on JAX's version.
+    for chosen in ([], ["-m", "long", "tests/pipeline/test_devices.py", "tests/test_clusters.py"]):
+        print(run(*command, *chosen, cwd=ROOT, env=as_quick_tests()).splitlines()[-1])
 
 
 def test_the_lowest_versions_that_are_allowed_install_together_and_work(tmp_path):

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from ceg_jax.ceg.model import CEG
 from ceg_jax.ceg.pretrained import Pretrained
 from ceg_jax.ceg.pytorch import parity
 from ceg_jax.data.stories import read_stories
@@ -44,7 +45,7 @@ def test_a_large_barts_logits_are_transformers():
     pretrained = Pretrained.open("facebook/bart-large-cnn")
     spec = parity.untrained(pretrained, "none")
     batch, params = tiny.batch(spec, STORIES[:1]), pretrained.params(spec.config)
-    ours = jax.jit(lambda params: spec.module.apply({"params": params}, batch, method="logits")[1])(params)
+    ours = jax.jit(lambda params: CEG(spec.config).apply({"params": params}, batch, method="logits")[1])(params)
     context, ending = (torch.tensor(t.ids[t.layout.stories == 0])[None].long() for t in (batch.context, batch.ending))
     bart = transformers.BartForConditionalGeneration.from_pretrained("facebook/bart-large-cnn").eval()
     theirs = bart(context, decoder_input_ids=ending).logits[0].detach().numpy()

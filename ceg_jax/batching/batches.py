@@ -34,6 +34,7 @@ class Division:
         share = math.ceil(batch_size / devices)
         micro_batches = math.ceil(share / (micro_batch_size or share))
         stories = math.ceil(share / micro_batches)
+        # It prefers a size that leaves few places empty, and a larger one where that costs under 2% a story.
         per_pack = min(range(most, 0, -1), key=lambda size: (-stories % size + 0.5) / stories - size / 50)
         return cls(devices, micro_batches, math.ceil(stories / per_pack), per_pack)
 

@@ -20,7 +20,7 @@ NOTHING = -1  # the sequence, story and label of padding
 
 @struct.dataclass
 class Layout:
-    """Whose each slot is. All are [packs, rows, length]."""
+    """Says to which sequence and story each slot belongs. All are [packs, rows, length]."""
 
     positions: Array  # restart at 0 with each sequence
     segment_ids: Array  # the sequence's number in its pack
@@ -107,7 +107,10 @@ class Placement:
         )
 
     def labels(self, sequences: Ragged, first_labelled: np.ndarray | int, packs: int, size: int, end: int) -> Labels:
-        """Labels each slot from `first_labelled` on with the next token, and a sequence's last with `end`."""
+        """Labels each slot from `first_labelled` on with the next token, and a sequence's last with `end`.
+
+        BART's sequences close with `end` already, so it is its own label there, as in the authors' release.
+        """
         next_tokens = np.empty_like(sequences.values)
         next_tokens[:-1] = sequences.values[1:]
         next_tokens[sequences.offsets[1:] - 1] = end

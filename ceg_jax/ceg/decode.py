@@ -123,7 +123,7 @@ def encode_context(params: Params, context: Tokens, *, config: ModelConfig) -> S
 def read_prompts(
     params: Params, context: States, prompts: Prompts, *, config: ModelConfig
 ) -> tuple[Primed, Array | None]:
-    """Apart from the search, which is three times its size, and need not compile again for each number of rows."""
+    """This is a program of its own, so that the far larger search does not compile again for each number of rows."""
     primed, states = prime(params, config, "inference_decoder", context, prompts)
     return primed, _if_remembered(states, config)
 

@@ -82,7 +82,7 @@ class Text:
 class Examples:
     contexts: Ragged  # <s> s1 </s> s2 </s> ...
     endings: Ragged  # </s> <s> ending </s>, or empty
-    events: Ragged  # </s> <s> prompt event </s>, of all examples
+    events: Ragged  # </s> <s> prompt event </s>, of all examples; one still to be written ends with its prompt
     prompt_lengths: np.ndarray  # [events], the two start tokens included
     event_counts: np.ndarray  # [examples]
 

@@ -18,7 +18,7 @@ from ceg_jax.storage.tensors import Params
 
 
 class CEG(nn.Module):
-    """The teacher is this model without the generation decoder; memory `none`, without the inference decoder."""
+    """The teacher is this model without the generation decoder, and memory `none` leaves out the inference decoder."""
 
     config: ModelConfig
 
@@ -58,7 +58,11 @@ class CEG(nn.Module):
         return event_logits, ending_logits
 
     def memory(self, context: States, events: States | None, train: bool = False) -> States:
-        """The generation decoder attends to the context, and to each event after a pass through the encoder."""
+        """The generation decoder attends to the context, and to each event after a pass through the encoder.
+
+        `events` is the inference decoder's last states over each prompt and event, so the ending's loss trains that
+        decoder too. With memory `text` it is the embeddings of the events' tokens.
+        """
         if events is None:
             return context
         encoded, method = self.encoder(events, train), self.config.method

@@ -87,7 +87,7 @@ class CegWriter:
         return results
 
     def _texts(self, stories: Sequence[Story]) -> list[Text]:
-        """Either every story has a donor, or none has."""
+        """Returns what to ask of each story. Under `--events`, that includes the events that it was given."""
         given = [story for story in stories if isinstance(story, GivenEvents)]
         if not given:
             return list(map(self._preprocessor.for_generation, stories))
@@ -192,7 +192,7 @@ class CegWriter:
     def _log_probs(
         self, inference: Inference, stories: Sequence[int], endings: Ragged, hidden: Sequence[int]
     ) -> np.ndarray:
-        """Scores each ending for its story, with one of its events hidden, or NOTHING. `stories` must not fall."""
+        """Scores each ending for its story, with one of its events hidden, or NOTHING. `stories` is sorted."""
         chosen = np.array(stories)
         segments = Segments(np.arange(len(chosen)), inference.stories.packs[chosen], inference.stories.stories[chosen])
         firsts, numbers = offsets_of(inference.examples.event_counts), inference.event_segments.numbers

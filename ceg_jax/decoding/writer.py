@@ -31,7 +31,7 @@ FILLER = 4  # the first token that is not special
 
 
 class Writer(Protocol):
-    """Decodes one batch of stories. It writes from their contexts alone."""
+    """Decodes one batch of stories. It never reads a gold ending to write one."""
 
     def write(
         self, stories: Sequence[Story], decodings: Sequence[DecodeOptions], with_targets: bool = False

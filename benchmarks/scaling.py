@@ -18,9 +18,9 @@ from benchmarks.flags import listed, positive, run_command
 from benchmarks.job import Failed, Job, Result, backend, measure
 from ceg_jax.cli.model_flags import add_cluster_flags, start_jax
 from ceg_jax.errors import UserError
+from ceg_jax.hardware.scaling_figure import SETTINGS
 from ceg_jax.settings import DTYPES
 
-SETTINGS = ("device", "size", "dtype", "remat", "micro_batch_size", "fsdp", "hosts", "devices", "batch_size")
 FIGURES = ("stories_per_second", "step_seconds", "fastest", "slowest", "utilisation", "compile_seconds", "peak_gb")
 COLUMNS = (*SETTINGS, *FIGURES, "error")
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ceg_jax.evaluation.metrics import score_endings
     from ceg_jax.nn.loss import Term, token_loss
     from ceg_jax.pipeline.api import Model, load_model
-    from ceg_jax.pipeline.config import default_config, load_config
+    from ceg_jax.pipeline.config import default_config, load_config, variants_of
 
 __all__ = [
     "Model",
@@ -24,6 +24,7 @@ __all__ = [
     "load_model",
     "score_endings",
     "token_loss",
+    "variants_of",
 ]
 
 # Imported on first use, so that `ceg --help` does not wait for JAX.
@@ -39,6 +40,7 @@ _HOMES = {
     "load_model": "pipeline.api",
     "score_endings": "evaluation.metrics",
     "token_loss": "nn.loss",
+    "variants_of": "pipeline.config",
 }
 
 

@@ -3,10 +3,13 @@
 from ml_collections import ConfigDict
 
 from ceg_jax import load_config
+from ceg_jax.pipeline.config import variants_of
+
+VARIANTS = variants_of("gpu_80gb")
 
 
-def get_config() -> ConfigDict:
-    config = load_config("gpu_80gb")
+def get_config(variant: str = "ceg") -> ConfigDict:
+    config = load_config(f"gpu_80gb:{variant}")
     config.joint.micro_batch_size = 32
     config.decode.batch_size = 64
     return config

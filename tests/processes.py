@@ -47,6 +47,7 @@ def on_two_hosts(arguments, second_signal_at=None, **options):
 
 def _run_with_signal(name, function, call, *arguments):
     from ceg_jax.cli import main
+    from ceg_jax.training.checkpoints import Checkpoints
 
     home, _, attribute = function.rpartition(".")
     owner, calls = pkgutil.resolve_name(home), itertools.count(1)
@@ -59,7 +60,13 @@ def _run_with_signal(name, function, call, *arguments):
             os.kill(os.getpid(), signal.Signals[name])
         return original(*args, **kwargs)
 
+    def save_at_once(self, *args, save=Checkpoints.save, **kwargs):  # so that the signal finds a known checkpoint
+        save(self, *args, **kwargs)
+        self.wait()
+
     setattr(owner, attribute, signalling)
+    if name == "SIGKILL":
+        Checkpoints.save = save_at_once
     return main(arguments)
 
 

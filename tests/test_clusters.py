@@ -12,19 +12,18 @@ from jax._src import distributed
 
 from ceg_jax.devices import nvidia, runtime
 from ceg_jax.devices.cluster import Cluster
+from ceg_jax.errors import UserError
 from tests.processes import ROOT, finish
 
+SLURM = {
+    f"SLURM_{k}": v for k, v in {"JOB_ID": 1, "STEP_NODELIST": "localhost", "STEP_NUM_NODES": 2, "PROCID": 1}.items()
+}
+MPI = {f"OMPI_COMM_WORLD_{k}": v for k, v in {"SIZE": 16, "RANK": 11, "LOCAL_SIZE": 8, "LOCAL_RANK": 3}.items()}
 
-@pytest.mark.parametrize(
-    ("tasks", "flag", "expected"),
-    [(2, None, "all"), (16, None, "0"), (2, [2, 3], "2,3")],
-    ids=["one a node", "one a GPU", "by hand"],
-)
-def test_a_slurm_task_takes_every_gpu_of_a_node_that_it_has_to_itself(monkeypatch, tasks, flag, expected):
-    """JAX's own detection runs; only its network is replaced."""
-    slurm = {"JOB_ID": 1, "STEP_NODELIST": "localhost", "STEP_NUM_NODES": 2, "NTASKS": tasks, "PROCID": 1, "LOCALID": 0}
-    for name, value in slurm.items():
-        monkeypatch.setenv(f"SLURM_{name}", str(value))
+
+@pytest.fixture
+def launch(monkeypatch):
+    """Returns the task's rank, the number of tasks and its GPUs. JAX's own detection runs, without its network."""
     settings = {"jax_cuda_visible_devices": "all"}
     monkeypatch.setattr(distributed, "_jax", mock.Mock())
     monkeypatch.setattr(distributed.clusters.ClusterEnv, "_cluster_types", [distributed.clusters.SlurmCluster])
@@ -33,8 +32,47 @@ def test_a_slurm_task_takes_every_gpu_of_a_node_that_it_has_to_itself(monkeypatc
     monkeypatch.setattr(distributed.config, "update", settings.__setitem__)
     monkeypatch.setattr(jax.config, "update", settings.__setitem__)
     monkeypatch.setattr("ceg_jax.devices.cluster._keep_only_a_shared_cache", lambda: None)
-    Cluster(local_device_ids=flag).join()
-    assert settings["jax_cuda_visible_devices"] == expected
+
+    def join(environment, **flags):
+        for name, value in ({"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"} | environment).items():
+            monkeypatch.setenv(name, str(value))
+        Cluster(**flags).join()
+        state = distributed.global_state
+        return state.process_id, state.num_processes, settings["jax_cuda_visible_devices"]
+
+    return join
+
+
+@pytest.mark.parametrize(
+    ("tasks", "more", "flag", "expected"),
+    [
+        (2, {}, None, "all"),
+        (16, {}, None, "3"),
+        (2, {}, [2, 3], "2,3"),
+        (16, {"CUDA_VISIBLE_DEVICES": "0"}, None, "all"),
+        (8, {"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_GPUS_PER_TASK": 2}, None, "all"),
+    ],
+    ids=["one a node", "one a GPU", "by hand", "--gpus-per-task=1", "--gpus-per-task=2"],
+)
+def test_a_slurm_task_takes_the_gpus_that_are_its_own(launch, tasks, more, flag, expected):
+    environment = SLURM | {"SLURM_NTASKS": tasks, "SLURM_LOCALID": 3} | more
+    assert launch(environment, local_device_ids=flag) == (1, tasks, expected)
+
+
+@pytest.mark.parametrize("around", [{}, SLURM | {"SLURM_NTASKS": 2, "SLURM_LOCALID": 0}], ids=["alone", "in Slurm"])
+def test_a_rank_of_open_mpi_5_takes_one_gpu_and_needs_only_the_coordinator(launch, around):
+    with pytest.raises(UserError, match="Give --coordinator=HOST:PORT"):
+        launch(MPI | around)
+    assert launch(MPI | around, coordinator="127.0.0.1:1234") == (11, 16, "3")
+
+
+@pytest.mark.parametrize(("folder", "is_local"), [("gs://b/compiled", False), ("/compiled", True)])
+def test_xlas_own_cache_is_off_when_programs_are_kept_in_a_bucket(monkeypatch, folder, is_local):
+    monkeypatch.setattr(jax, "config", config := mock.Mock(values={"jax_compilation_cache_dir": folder}))
+    runtime.configure()
+    assert config.update.mock_calls == (
+        [] if is_local else [mock.call("jax_persistent_cache_enable_xla_caches", "none")]
+    )
 
 
 def test_gpus_that_no_process_of_a_host_uses_get_a_warning():

@@ -71,7 +71,7 @@ class Packer(ABC):
         """Chooses the few shapes that a run of these dealt steps compiles for, smallest first."""
 
     @abstractmethod
-    def shape_for(self, table: np.ndarray, shapes: Sequence[Any], packs: slice = slice(None)) -> Shape:
+    def shape_for(self, table: np.ndarray, shapes: Sequence[Any], packs: slice | np.ndarray = slice(None)) -> Shape:
         """Returns the first of `shapes` that holds these packs of a step's table, or else a shape of their own."""
 
     @abstractmethod

@@ -131,7 +131,9 @@ class PairPacker(Packer):
         sizes = np.quantile(self._capacities(tables), quantiles, axis=0, method="higher")
         return list(dict.fromkeys(Capacity(*size) for size in sizes.tolist()))
 
-    def shape_for(self, table: np.ndarray, shapes: Sequence[Capacity], packs: slice = slice(None)) -> Capacity:
+    def shape_for(
+        self, table: np.ndarray, shapes: Sequence[Capacity], packs: slice | np.ndarray = slice(None)
+    ) -> Capacity:
         needed = Capacity(*self._capacities(table[None])[0].tolist())  # by the whole step, since that is quick
         return next((shape for shape in shapes if shape.holds(needed)), needed)
 

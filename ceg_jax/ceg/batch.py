@@ -138,7 +138,9 @@ class EventPacker(Packer):
         longest = self.sizes.longest_event[tables].max(axis=(1, 2))
         return totals._replace(event_labels=np.maximum(totals.event_labels, self._least), longest_event=longest)
 
-    def shape_for(self, table: np.ndarray, shapes: Sequence[PackShape], packs: slice = slice(None)) -> PackShape:
+    def shape_for(
+        self, table: np.ndarray, shapes: Sequence[PackShape], packs: slice | np.ndarray = slice(None)
+    ) -> PackShape:
         """Laying out events is most of a host's work, so it is done only for `packs`."""
         demand = Demand(*(size[0] for size in self.demand(table[None])))
         sizes = (demand.event_labels, demand.context_tokens, demand.ending_tokens)

@@ -285,11 +285,11 @@ class CegRun(Run):
         settings, stories = self.settings, self.trains_on("joint")
         if stage == "joint":
             examples = self._with_typical_events(stories) if self.teacher else self._in_training.examples(stories)
-            return TrainingWork(self.spec, settings.joint, examples, examples.events.values.nbytes)
+            return TrainingWork(self.spec, examples, examples.events.values.nbytes)
         if stage == "endings":
             if not (bart := self.plain_bart):
                 return "joint.init takes its place" if settings.endings.epochs else "endings.epochs is 0"
-            return TrainingWork(bart, settings.endings, bart.examples(self.stories["train"]))
+            return TrainingWork(bart, bart.examples(self.stories["train"]))
         if not self.teacher:
             return self._why_no_teacher
         if stage == "labelling":
@@ -298,7 +298,7 @@ class CegRun(Run):
             return "teacher.model is trained already"
         if not self.knowledge:
             return "its cost depends on data.knowledge, which a run on these stories needs"
-        return TrainingWork(self.teacher, settings.teacher, self._knowledge_examples(self.teacher))
+        return TrainingWork(self.teacher, self._knowledge_examples(self.teacher))
 
     def _with_typical_events(self, stories: Sequence[Story]) -> Examples:
         preprocessor = self._in_training.preprocessor

@@ -8,11 +8,11 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import NoReturn
 
 from ceg_jax.errors import UserError
 from ceg_jax.storage.buckets import reaching
+from ceg_jax.version import __version__
 
 COMMANDS = {
     "train": "train and test CEG, with its teacher and labels, or a baseline",
@@ -65,7 +65,7 @@ def _dispatch(argv: list[str]) -> int:
         epilog=f"commands:\n{listing}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=version("ceg-jax"))
+    parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="`ceg COMMAND --help` lists its flags")
     name = parser.parse_args(argv[:1] or ["--help"]).command
 

@@ -4,7 +4,7 @@ import argparse
 import logging
 import os
 
-from ceg_jax.cli.model_flags import start_jax
+from ceg_jax.cli.model_flags import add_cluster_flags, start_jax
 from ceg_jax.errors import UserError
 from ceg_jax.storage import locate, replacing_file
 
@@ -13,7 +13,10 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=locate, default="ceg-check.txt", metavar="FILE", help="(%(default)s)")
-    parser.epilog = "It downloads nothing, and takes a few minutes."
+    add_cluster_flags(parser)
+    parser.epilog = (
+        "It downloads nothing, and takes a few minutes. On a pod, run it on every host: each checks its own chips."
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -23,16 +26,23 @@ def run(args: argparse.Namespace) -> int:
         os.environ["JAX_PLATFORMS"] = f"{platforms},cpu"  # the first stays the default
     start_jax(args)
 
-    from ceg_jax.devices import sharding
+    import jax
+
+    from ceg_jax.devices import hosts, sharding
     from ceg_jax.devices.cluster import log_devices
     from ceg_jax.hardware.checking import Report, check_machine
+
+    if number := jax.process_index():  # the hosts may share a folder
+        args.output = args.output.with_name(f"{args.output.stem}-{number}{args.output.suffix}")
 
     def save(report: Report) -> None:
         with replacing_file(args.output) as file:
             print(report, file=file)
 
     log_devices(sharding.make_mesh())
-    report = check_machine(save)
-    print(report)
+    with hosts.alone():
+        report = check_machine(save)
+        print(report, flush=True)
+    passed = all(hosts.gather(report.passed))
     log.info("This is also in %s, to paste into a bug report.", args.output)
-    return 0 if report.passed else 1
+    return 0 if passed else 1

@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workdir", required=True, metavar="DIR", help="the folder of all the runs and tables")
+    parser.add_argument("--config", metavar="PRESET", help="for CEG and its ablations, such as gpu_80gb or tpu")
     parser.add_argument("--systems", type=names, metavar="A,B", help="default: the six systems and the six ablations")
     parser.add_argument("--seeds", type=whole_number, default=1, metavar="N", help="runs of each (%(default)s)")
     parser.add_argument("--dry_run", action="store_true", help="print the cost and each run's command, and run none")
@@ -31,7 +32,9 @@ def run(args: argparse.Namespace) -> int:
     if not args.seeds:
         raise UserError("--seeds is how many runs each system gets, so it must be at least 1.")
     root = storage.locate(args.workdir)
-    works = plan_reproduction(args.systems or list(PAPER["systems"]), args.seeds, parse_overrides(args.overrides), root)
+    works = plan_reproduction(
+        args.systems or list(PAPER["systems"]), args.seeds, parse_overrides(args.overrides), root, args.config
+    )
 
     # Planning also checks every system's inputs, before any of them trains.
     waiting = [work for work in works if work.to_do]

@@ -30,19 +30,22 @@ class Cluster:
     local_device_ids: list[int] | None = None
 
     def join(self) -> None:
-        explicit = None not in (self.coordinator, self.num_processes, self.process_id)
+        count, rank = self.num_processes, self.process_id
+        if "OMPI_COMM_WORLD_SIZE" in os.environ:
+            # JAX knows only Open MPI 4. Inside a Slurm job it would take Open MPI 5's helper tasks for the ranks.
+            count = int(os.environ["OMPI_COMM_WORLD_SIZE"]) if count is None else count
+            rank = int(os.environ["OMPI_COMM_WORLD_RANK"]) if rank is None else rank
+            if not (self.coordinator or os.environ.keys() & {"OMPI_MCA_orte_hnp_uri", "JAX_COORDINATOR_ADDRESS"}):
+                raise UserError("This mpirun does not tell its ranks where the first is. Give --coordinator=HOST:PORT.")
         on_loopback = (self.coordinator or "").startswith(("127.", "localhost:"))
-        device_ids = self.local_device_ids
-        if device_ids is None and _one_process_a_host() and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
-            device_ids = []  # no limit; left unset, JAX gives each task of Slurm or MPI a single GPU
         jax.config.update("jax_enable_preemption_service", False)  # SIGTERM is ours to handle
         try:
             jax.distributed.initialize(
                 self.coordinator,
-                self.num_processes,
-                self.process_id,
-                device_ids,
-                cluster_detection_method="deactivate" if explicit else None,
+                count,
+                rank,
+                _launchers_devices() if self.local_device_ids is None else self.local_device_ids,
+                cluster_detection_method="deactivate" if None not in (self.coordinator, count, rank) else None,
                 coordinator_bind_address=self.coordinator if on_loopback else None,
             )
         except ValueError as error:
@@ -50,10 +53,22 @@ class Cluster:
         _keep_only_a_shared_cache()
 
 
-def _one_process_a_host() -> bool:
-    slurm_tasks = os.environ.get("SLURM_NTASKS")
-    under_slurm = slurm_tasks is not None and slurm_tasks == os.environ.get("SLURM_STEP_NUM_NODES")
-    return under_slurm or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1"
+def _launchers_devices() -> list[int] | None:
+    """Returns the GPUs that this task should take. An empty list is all that it sees, and None leaves it to JAX.
+
+    JAX gives a task the GPU that has its number on the node, whether or not the task can see it.
+    """
+    environment = os.environ
+    if environment.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    sees_one = len(nvidia.visible_gpus()) == 1
+    if "OMPI_COMM_WORLD_LOCAL_SIZE" in environment:  # before Slurm, whose variables describe mpirun's helpers
+        is_alone = environment["OMPI_COMM_WORLD_LOCAL_SIZE"] == "1"
+        return [] if is_alone or sees_one else [int(environment["OMPI_COMM_WORLD_LOCAL_RANK"])]
+    tasks = environment.get("SLURM_NTASKS")
+    is_alone = tasks is not None and tasks == environment.get("SLURM_STEP_NUM_NODES")
+    has_its_own = "SLURM_GPUS_PER_TASK" in environment or "gpu" in environment.get("SLURM_TRES_PER_TASK", "")
+    return [] if is_alone or has_its_own or sees_one else None
 
 
 def _keep_only_a_shared_cache() -> None:

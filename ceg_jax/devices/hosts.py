@@ -1,9 +1,11 @@
 """Messages between the hosts of a run. With one host, nothing is sent."""
 
+import contextvars
 import dataclasses
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -13,15 +15,31 @@ from pydantic import TypeAdapter
 
 from ceg_jax.errors import UserError
 
+_alone = contextvars.ContextVar("alone", default=False)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Within it, each host acts as the only one: it is the lead, and it sends nothing."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
+
+
+def count() -> int:
+    return 1 if _alone.get() else jax.process_count()
+
 
 def is_lead() -> bool:
     """The lead is the one host that writes logs and files."""
-    return jax.process_index() == 0
+    return count() == 1 or jax.process_index() == 0
 
 
 def on_lead(work: Callable[[], Any]) -> Any:
     """Runs `work` on the lead host alone. Every host waits, and gets its result (as JSON) or its refusal."""
-    if jax.process_count() == 1:
+    if count() == 1:
         return work()
     try:
         mine = {"result": work() if is_lead() else None}
@@ -35,7 +53,7 @@ def on_lead(work: Callable[[], Any]) -> Any:
 
 def gather(value: Any, kind: Any = Any) -> list[Any]:
     """Returns every host's value, in order of host. A value travels as JSON, and is built again as `kind`."""
-    if jax.process_count() == 1:
+    if count() == 1:
         return [value]
     mine = json.dumps(value, default=dataclasses.asdict).encode()
     sizes = multihost_utils.process_allgather(np.int32(len(mine)))

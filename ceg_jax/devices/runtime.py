@@ -28,6 +28,8 @@ def configure() -> None:
     """Keeps compiled programs between runs. Call it before JAX's first computation."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+    if "://" in jax.config.values["jax_compilation_cache_dir"]:  # XLA's cache of tuned GPU kernels must be local
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 def cache_folder() -> Path:

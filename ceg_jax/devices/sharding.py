@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
+from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ceg_jax.errors import UserError
@@ -16,18 +16,30 @@ BY_PACK = PartitionSpec(AXES)
 
 
 def make_mesh(fsdp: int = 1, devices: list[Any] | None = None) -> Mesh:
-    devices = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
-    if len(devices) % fsdp:
-        raise UserError(f"mesh.fsdp is {fsdp}, which does not divide the {len(devices)} devices.")
-    return Mesh(np.array(devices).reshape(-1, fsdp), AXES)
+    """Lays out these devices, or else all. On a TPU, neighbours in the mesh are then neighbours in its torus."""
+    chosen = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
+    if len(chosen) % fsdp:
+        raise UserError(f"mesh.fsdp is {fsdp}, which does not divide the {len(chosen)} devices.")
+    if devices or chosen[0].platform != "tpu":  # in order of host, so that a group of FSDP shares NVLink
+        return Mesh(np.array(chosen).reshape(-1, fsdp), AXES)
+    slices = len({getattr(device, "slice_index", 0) for device in chosen})
+    if len(chosen) // slices % fsdp:
+        raise UserError(f"mesh.fsdp is {fsdp}, which does not divide the {len(chosen) // slices} chips of a slice.")
+    shape = len(chosen) // slices // fsdp, fsdp
+    if slices > 1:
+        return Mesh(
+            mesh_utils.create_hybrid_device_mesh(shape, (slices, 1), chosen, allow_split_physical_axes=True), AXES
+        )
+    return Mesh(mesh_utils.create_device_mesh(shape, chosen, allow_split_physical_axes=True), AXES)
 
 
 def local_mesh() -> Mesh:
     return make_mesh(devices=jax.local_devices())
 
 
-def platform_of(mesh: Mesh) -> str:
-    return mesh.devices.flat[0].platform
+def platform_of(mesh: Any) -> str:
+    """A plan's mesh may be abstract, with only a description of its devices."""
+    return (mesh.abstract_device if isinstance(mesh, jax.sharding.AbstractMesh) else mesh.devices.flat[0]).platform
 
 
 def state_shardings(shapes: Any, mesh: Mesh) -> Any:
@@ -57,11 +69,10 @@ def place_by_pack(tree: Any, mesh: Mesh) -> Any:
     return place(tree, jax.tree.map(lambda _: NamedSharding(mesh, BY_PACK), tree))
 
 
-def own_packs(packs: int, mesh: Mesh) -> slice:
-    """Returns which of a step's packs go to this host's devices. A mesh keeps each host's devices together."""
-    mine = np.flatnonzero([device.process_index == jax.process_index() for device in mesh.devices.flat])
-    each = packs // mesh.size
-    return slice(int(mine[0]) * each, (int(mine[-1]) + 1) * each)
+def own_packs(packs: int, mesh: Mesh) -> np.ndarray:
+    """Returns the indices of a step's packs that go to this host's devices. On a TPU they need not be adjacent."""
+    is_mine = [device.process_index == jax.process_index() for device in mesh.devices.flat]
+    return np.flatnonzero(np.repeat(is_mine, packs // mesh.size))
 
 
 def place_own_packs(tree: Any, mesh: Mesh) -> Any:

@@ -11,7 +11,7 @@ from ceg_jax.evaluation.tables import render_table
 from ceg_jax.experiments.sweep import Launch, plan_sweep
 from ceg_jax.family.registry import SHIPPED_FAMILIES, family_named
 from ceg_jax.hardware.plan_report import duration, gigabytes
-from ceg_jax.pipeline.config import SHIPPED, load_settings
+from ceg_jax.pipeline.config import SHIPPED, load_settings, split_name, variants_of
 from ceg_jax.storage import Place
 from ceg_jax.storage.run_folder import PREPARING, STOPS, TRAINING
 
@@ -32,7 +32,8 @@ class Work:
 
     @property
     def plan_file(self) -> Place:
-        name = f"{self.planned.workdir.name}-{fingerprint(sorted(self.planned.overrides.items()))[:8]}"
+        inputs = [self.planned.config, *sorted(self.planned.overrides.items())]
+        name = f"{self.planned.workdir.name}-{fingerprint(inputs)[:8]}"
         return self.planned.workdir.parent / "plans" / name / "plan.json"
 
     @property
@@ -42,13 +43,22 @@ class Work:
         return ["plan", *flags, *self.planned.settings]
 
 
-def plan_reproduction(systems: Sequence[str], seeds: int, overrides: Mapping[str, str], root: Place) -> list[Work]:
-    """Lists the work in the order in which it is done. A system's seeds count up from its config's."""
+def plan_reproduction(
+    systems: Sequence[str], seeds: int, overrides: Mapping[str, str], root: Place, preset: str | None = None
+) -> list[Work]:
+    """Lists the work in the order in which it is done. A system's seeds count up from its config's.
+
+    `preset` is a config that takes the place of each system's own, if it has a variant of that system's name.
+    """
     if unknown := [name for name in systems if name not in PAPER["systems"]]:
         raise UserError(f"There is no system {unknown[0]!r}. Choose from {', '.join(PAPER['systems'])}.")
+    variants = variants_of(preset) if preset else []
+    if preset and (split_name(preset)[1] or not PAPER["systems"].keys() & set(variants)):
+        raise UserError(f"{preset} has no variant for any of the paper's systems. Try gpu_80gb, gpu_40gb or tpu.")
     works: dict[Place, Work] = {}
     for name in systems:
         title, config = (PAPER["systems"][name][key] for key in ("title", "config"))
+        config = preset if preset and name in variants else config
         own = _overrides_of(load_settings(f"{config}:{name}", {}).model.family, overrides)
         first = load_settings(f"{config}:{name}", own).seed
         launches = plan_sweep(config, [name], range(first, first + seeds), own, root)

@@ -40,7 +40,6 @@ class TrainingWork:
     """A stage of training, for a plan to estimate."""
 
     spec: Family
-    settings: StageSettings
     examples: Any
     cache_bytes: int = 0
 
@@ -131,9 +130,8 @@ class Run(ABC):
         mesh = sharding.make_mesh(settings.mesh.fsdp)
         fused = spec.fused(mesh)
         stage = make_stage(fused, getattr(settings, name), examples, mesh, settings.seed)
-        size, steps = stage.settings.batch_size, stage.batches.steps
-        if size % mesh.size:
-            log.warning("%s.batch_size is %d, for %d devices: each step is padded and masked.", name, size, mesh.size)
+        steps = stage.batches.steps
+        warn_of_idle_devices(name, stage)
         log.info(
             f"Training the {name} model: {len(examples)} examples, {steps} steps. A step of a new shape compiles first."
         )
@@ -187,7 +185,7 @@ class Run(ABC):
         """Returns the work of `joint` or of a stage before it, or else why the run has no such stage."""
         if stage != "joint":
             return f"{self.settings.model.family} has none"
-        return TrainingWork(self.spec, self.settings.joint, self.spec.examples(self.trains_on("joint")))
+        return TrainingWork(self.spec, self.spec.examples(self.trains_on("joint")))
 
     # Telling apart the runs of a sweep.
 
@@ -212,6 +210,15 @@ def make_stage(spec: Family, settings: StageSettings, examples: Any, mesh: Mesh,
     packer = spec.packer(examples, size, mesh.size, settings.micro_batch_size or usual)
     batches = Batches(packer, batch_size=size, epochs=settings.epochs, seed=seed, max_steps=settings.max_steps)
     return Stage(spec, settings, batches, mesh)
+
+
+def warn_of_idle_devices(name: str, stage: Stage) -> None:
+    size, devices = stage.settings.batch_size, stage.mesh.size
+    if size % devices:
+        log.warning(
+            f"{name}.batch_size is {size}, for {devices} devices: each step is padded and masked, so some idle. "
+            f"Set it to a multiple of {devices}, or start from a machine's config: gpu_80gb, gpu_40gb or tpu."
+        )
 
 
 @functools.lru_cache(maxsize=1)  # a sweep asks at each point of its grid

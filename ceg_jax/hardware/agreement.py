@@ -66,7 +66,7 @@ class _Trainer:
 
 class Agreement:
     def __init__(self) -> None:
-        self._cpu, self._mesh = sharding.make_mesh(devices=jax.devices("cpu")[:1]), sharding.make_mesh()
+        self._cpu, self._mesh = sharding.make_mesh(devices=jax.local_devices(backend="cpu")[:1]), sharding.local_mesh()
 
     def training(self) -> Iterator[Comparison]:
         expected = _Trainer(EXACT, self._cpu, micro_batch_size=1)
@@ -77,7 +77,7 @@ class Agreement:
 
         yield from compare("highest precision", self._exact, EXACT_TOLERANCES)
         if self._mesh.size > 1:
-            split = _Trainer(EXACT, sharding.make_mesh(self._mesh.size))
+            split = _Trainer(EXACT, sharding.make_mesh(self._mesh.size, jax.local_devices()))
             yield from compare(f"mesh.fsdp={self._mesh.size}", split, EXACT_TOLERANCES)
         if sharding.platform_of(self._mesh) != "cpu":  # a CPU has one precision
             yield from compare("float32", _Trainer(Compute(), self._mesh), ROUNDED_TOLERANCES)

@@ -16,11 +16,11 @@ from ceg_jax.evaluation.tables import render_table
 from ceg_jax.hardware.agreement import Agreement, Comparison
 from ceg_jax.hardware.plan_report import duration, gigabytes
 from ceg_jax.hardware.timing import Timer, Timing
+from ceg_jax.version import __version__
 
 log = logging.getLogger(__name__)
 
 PACKAGES = (
-    "ceg-jax",
     "jax",
     "flax",
     "optax",
@@ -92,7 +92,9 @@ def _machine() -> Iterator[str]:
         yield f"memory: {gigabytes(memory['peak_bytes_in_use'])} GB used at most, of {gigabytes(memory['bytes_limit'])}"
     yield f"host: {platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}"
     versions = {(found.name or "").replace("_", "-"): found.version for found in metadata.distributions()}
-    yield "packages: " + ", ".join(f"{name} {versions[name]}" for name in sorted(versions) if name.startswith(PACKAGES))
+    yield f"packages: ceg-jax {__version__}, " + ", ".join(
+        f"{name} {versions[name]}" for name in sorted(versions) if name.startswith(PACKAGES)
+    )
     yield from (f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(VARIABLES))
     yield from (f"warning: {warning}" for warning in device_warnings())
 

@@ -18,7 +18,9 @@ from ceg_jax.decoding import search
 from ceg_jax.decoding.writer import FILLER, Devices, Written, compiled
 from ceg_jax.devices import runtime, sharding
 from ceg_jax.family.base import Family
-from ceg_jax.hardware.roofline import Rates, least_seconds
+from ceg_jax.hardware.arithmetic import arithmetic_of
+from ceg_jax.hardware.machine import Machine
+from ceg_jax.hardware.roofline import least_seconds
 from ceg_jax.nn.ops import rounded_weights
 from ceg_jax.training.step import Stage
 
@@ -27,18 +29,26 @@ STEPS_SAMPLED = 256
 
 @dataclass(frozen=True)
 class Program:
-    """The compiler's own plan. Bytes are for one device."""
+    """The compiler's own plan, or for a described TPU its arithmetic. Bytes are for one device."""
 
-    text: str
+    text: str  # empty if it was not compiled
+    least_seconds: float
     argument_bytes: int
     output_bytes: int  # less those that take an argument's place
     scratch_bytes: int
 
     @classmethod
-    def of(cls, compiled: Any) -> "Program":
+    def of(cls, compiled: Any, machine: Machine, trips: Sequence[int] = (), hosts: int = 1) -> "Program":
         memory = compiled.memory_analysis()
         outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
-        return cls(compiled.as_text(), memory.argument_size_in_bytes, outputs, memory.temp_size_in_bytes)
+        seconds = least_seconds(text := compiled.as_text(), machine.rates, trips, hosts)
+        return cls(text, seconds, memory.argument_size_in_bytes, outputs, memory.temp_size_in_bytes)
+
+    @classmethod
+    def uncompiled(cls, traced: Any, machine: Machine, trips: Sequence[int] = ()) -> "Program":
+        """Only its scratch space is known, which includes its results."""
+        found = arithmetic_of(traced, machine.rates, trips)
+        return cls("", found.seconds, 0, 0, found.scratch_bytes)
 
     @property
     def peak_bytes(self) -> int:
@@ -47,7 +57,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Cost:
-    """Of a whole stage."""
+    """What a whole stage costs."""
 
     steps: int  # updates, or batches decoded
     flop: float  # that the model needs: no padding, and nothing computed twice
@@ -56,13 +66,15 @@ class Cost:
     fixed_bytes: int  # the part of the peak that a smaller batch would not lower
     stories_at_once: int  # on a device in training, and on a host in decoding
     main: Program  # at its commonest shape
-    main_seconds: float
 
 
-def compile_all(lowered: Sequence[Any]) -> list[Program]:
-    """Compiles side by side, since most of a compilation uses one core."""
+def programs_of(traced: Sequence[tuple[Any, Sequence[int]]], machine: Machine, hosts: int = 1) -> list[Program]:
+    """Each trace comes with the turns of its loops. They compile side by side, since most of that uses one core."""
+    if not machine.devices:
+        return [Program.uncompiled(one, machine, trips) for one, trips in traced]
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        programs = list(threads.map(lambda one: Program.of(one.compile()), lowered))
+        futures = [(threads.submit(one.lower().compile), trips) for one, trips in traced]
+    programs = [Program.of(future.result(), machine, trips, hosts) for future, trips in futures]
     runtime.release_freed_memory()
     return programs
 
@@ -71,7 +83,7 @@ def bytes_on_a_device(tree: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def training_cost(stage: Stage, flops: Callable[[Any], float], rates: Rates) -> Cost:
+def training_cost(stage: Stage, flops: Callable[[Any], float], machine: Machine) -> Cost:
     """Compiles the commonest shape for the time, and the largest for the memory."""
     batches, division = stage.batches, stage.batches.packer.division
     shapes, flop = collections.Counter[Shape](), 0.0
@@ -83,25 +95,26 @@ def training_cost(stage: Stage, flops: Callable[[Any], float], rates: Rates) -> 
     [(commonest, _)] = shapes.most_common(1)
     largest = max([commonest, *shapes, *batches.shapes], key=lambda shape: shape.work)
 
-    programs = compile_all([lowered_step(stage, shape) for shape in dict.fromkeys([commonest, largest])])
-    seconds = least_seconds(programs[0].text, rates)
+    traced = [(traced_step(stage, shape), ()) for shape in dict.fromkeys([commonest, largest])]
+    programs = programs_of(traced, machine, machine.hosts)
     size = sum(count * shape.work for shape, count in shapes.items()) / len(sample) / commonest.work
     state = stage.abstract_state()
     return Cost(
         steps=batches.steps,
         flop=flop / len(sample) * batches.steps,
-        least_seconds=seconds * size * batches.steps,
-        peak_bytes=max(program.peak_bytes for program in programs),
+        least_seconds=programs[0].least_seconds * size * batches.steps,
+        peak_bytes=max(
+            max(program.peak_bytes, program.scratch_bytes + bytes_on_a_device(state)) for program in programs
+        ),
         fixed_bytes=bytes_on_a_device((state, state.params)),  # the gradient is as large as the weights
         stories_at_once=division.packs_per_micro_batch * division.stories_per_pack,
         main=programs[0],
-        main_seconds=seconds,
     )
 
 
-def lowered_step(stage: Stage, shape: Shape) -> Any:
+def traced_step(stage: Stage, shape: Shape) -> Any:
     packer = stage.batches.packer
-    return stage.traced(packer.fill(packer.deal(np.zeros((1, 0), np.int64))[0], shape)).lower()
+    return stage.traced(packer.fill(packer.deal(np.zeros((1, 0), np.int64))[0], shape))
 
 
 @dataclass(frozen=True)
@@ -144,7 +157,7 @@ def search_trips(lengths: np.ndarray) -> list[int]:
 
 
 def decoding_cost(
-    spec: Family, mesh: Mesh, stories: int, batches: Sequence[Callable[[Devices], float]], rates: Rates
+    spec: Family, mesh: Mesh, stories: int, batches: Sequence[Callable[[Devices], float]], machine: Machine
 ) -> Cost:
     """Estimates one batch of `stories` on one host. Each of the sample `batches` decodes itself, and returns its FLOP.
 
@@ -164,22 +177,23 @@ def decoding_cost(
     main = next(index for index, call in enumerate(usual) if call.trips)
     largest = max(by_program[main], key=lambda call: call.size)
     distinct = {call.signature: call for call in (largest, *usual)}
-    programs = dict(zip(distinct, compile_all([call.traced.lower() for call in distinct.values()]), strict=True))
-    seconds = [least_seconds(programs[call.signature].text, rates, call.trips) for call in usual]
+    programs = dict(
+        zip(distinct, programs_of([(call.traced, call.trips) for call in distinct.values()], machine), strict=True)
+    )
 
     weights = held = peak = bytes_on_a_device(params)
     for call in [*usual[:main], largest, *usual[main + 1 :]]:
-        held += programs[call.signature].output_bytes  # a batch's results stay until it is done
+        # A batch's results stay until it is done.
+        held += bytes_on_a_device(sharding.abstract(call.traced.out_info, mesh, sharding.BY_PACK))
         peak = max(peak, held + programs[call.signature].scratch_bytes)
     return Cost(
         steps=1,
         flop=float(np.mean(flops)),
-        least_seconds=sum(seconds),
+        least_seconds=sum(programs[call.signature].least_seconds for call in usual),
         peak_bytes=peak,
         fixed_bytes=weights,
         stories_at_once=stories,
         main=programs[usual[main].signature],
-        main_seconds=seconds[main],
     )
 
 

@@ -1,4 +1,4 @@
-"""The devices that a plan is for: those present, or GPUs known only by their description."""
+"""The devices that a plan is for: those present, or accelerators known only by their description."""
 
 import math
 import os
@@ -9,61 +9,67 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import topologies
-from jax.sharding import Mesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from ceg_jax.devices import sharding
 from ceg_jax.errors import UserError
 from ceg_jax.hardware import gpu_compiler
-from ceg_jax.hardware.gpus import GPUS
+from ceg_jax.hardware.accelerators import GPUS, TPUS
 from ceg_jax.hardware.roofline import Rates
 from ceg_jax.settings import Compute
 from ceg_jax.training.ceiling import matmul_ceiling
 
-GPUS_A_HOST = 8  # at most
+GPUS_A_HOST, TPUS_A_HOST = 8, 4  # at most
 MEMORY_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 DEFAULT_MEMORY_FRACTION = 0.75  # JAX takes this much of a GPU, and never more
 
 
 @dataclass(frozen=True)
 class Machine:
-    devices: list[Any]
+    kind: str
+    count: int
+    hosts: int
     usable_bytes: int  # of each device
     rates: Rates
+    devices: list[Any]  # empty for a described TPU, for which nothing can be compiled without its library
 
     @classmethod
     def described(cls, name: str, count: int) -> "Machine":
-        """Programs compile for it, and cannot run. `gpu_compiler.enable` comes first."""
+        """Programs compile for a described GPU, and cannot run. `gpu_compiler.enable` comes first."""
+        if tpu := TPUS.get(name):
+            if count > tpu.most_on_one_host and count % TPUS_A_HOST:
+                raise UserError(f"A slice of several hosts has {TPUS_A_HOST} chips on each, so it cannot have {count}.")
+            hosts = 1 if count <= tpu.most_on_one_host else count // TPUS_A_HOST
+            return cls(tpu.kind, count, hosts, int(tpu.memory_bytes), tpu.rates, [])
         gpu, fraction = GPUS[name], _memory_fraction()
         each = max(size for size in range(1, GPUS_A_HOST + 1) if count % size == 0)
         with gpu_compiler.loading():
             topology = topologies.get_topology_desc(
                 name, "cuda", target_config=gpu.target_config(), topology=f"1x{count // each}x{each}"
             )
-        return cls(topology.devices, int(gpu.memory_bytes * fraction), gpu.rates)
+        return cls(gpu.kind, count, count // each, int(gpu.memory_bytes * fraction), gpu.rates, topology.devices)
 
     @classmethod
     def present(cls, compute: Compute, count: int | None = None) -> "Machine":
-        devices = jax.devices()[:count]
+        devices = jax.local_devices()[:count]
         if count and len(devices) < count:
-            raise UserError(f"--devices is {count}, and JAX has {len(devices)} here. Name other GPUs with --device.")
-        host_share = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(devices)
-        known = [gpu.rates for gpu in GPUS.values() if gpu.kind == devices[0].device_kind]
+            raise UserError(f"--devices is {count}, and JAX has {len(devices)} here. Name others with --device.")
+        kind, host_share = (
+            devices[0].device_kind,
+            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(devices),
+        )
+        known = {gpu.kind: gpu.rates for gpu in GPUS.values()} | {tpu.kind: tpu.rates for tpu in TPUS.values()}
         usable = (devices[0].memory_stats() or {}).get("bytes_limit", host_share)
-        return cls(devices, usable, known[0] if known else _measured_rates(compute))
+        return cls(kind, len(devices), 1, usable, known.get(kind) or _measured_rates(compute), devices)
 
-    @property
-    def kind(self) -> str:
-        return self.devices[0].device_kind
-
-    @property
-    def hosts(self) -> int:
-        return len({device.process_index for device in self.devices})
-
-    def mesh(self, fsdp: int = 1) -> Mesh:
-        return sharding.make_mesh(fsdp, self.devices)
-
-    def mesh_of_a_host(self) -> Mesh:
-        return sharding.make_mesh(devices=[device for device in self.devices if device.process_index == 0])
+    def mesh(self, fsdp: int = 1, *, of_one_host: bool = False) -> Any:
+        count = self.count // self.hosts if of_one_host else self.count
+        if self.devices:
+            return sharding.make_mesh(fsdp, [d for d in self.devices if not (of_one_host and d.process_index)])
+        if count % fsdp:
+            raise UserError(f"mesh.fsdp is {fsdp}, which does not divide the {count} devices.")
+        chip = AbstractDevice(self.kind, 1, "tpu")
+        return AbstractMesh((count // fsdp, fsdp), sharding.AXES, (AxisType.Auto,) * 2, abstract_device=chip)
 
 
 def _memory_fraction() -> float:

@@ -17,10 +17,9 @@ from ceg_jax.devices import sharding
 from ceg_jax.errors import UserError
 from ceg_jax.family.base import Family
 from ceg_jax.family.generation import stories_at_once
-from ceg_jax.family.run import DecodingWork, Run, TrainingWork, make_stage
+from ceg_jax.family.run import DecodingWork, Run, TrainingWork, make_stage, warn_of_idle_devices
 from ceg_jax.hardware.costs import Cost, bytes_on_a_device, decoding_cost, training_cost
 from ceg_jax.hardware.machine import MEMORY_FRACTION, Machine
-from ceg_jax.pipeline.experiment import open_run
 from ceg_jax.settings import DecodeOptions, Settings
 from ceg_jax.training.checkpoints import KEPT
 from ceg_jax.training.loop import has_dev_pass
@@ -41,9 +40,11 @@ class StagePlan:
     advice: str  # empty if it fits
 
 
-def plan_stages(settings: Settings, machine: Machine, wanted: Sequence[str]) -> Iterator[StagePlan]:
-    """Yields those of the wanted stages that the run has."""
-    planner = _Planner(open_run(settings, estimate=True), machine)
+def plan_stages(
+    run: Run, machine: Machine, wanted: Sequence[str], work: dict[str, Any] | None = None
+) -> Iterator[StagePlan]:
+    """Yields those of the wanted stages that the run has. `work` keeps the tokenised examples for another call."""
+    planner = _Planner(run, machine, {} if work is None else work)
     skipped = {name: reason for name in wanted if isinstance(reason := planner.work(name), str)}
     if skipped:
         reasons = " ".join(f"No {name} stage: {reason}." for name, reason in skipped.items())
@@ -52,11 +53,11 @@ def plan_stages(settings: Settings, machine: Machine, wanted: Sequence[str]) -> 
         log.info(reasons)
     for name in wanted:
         if name not in skipped:
-            log.info("Compiling the %s stage's programs, which can take minutes.", name)
+            log.info("%s the %s stage's programs.", "Compiling" if machine.devices else "Tracing", name)
             key = f"{name}.micro_batch_size" if isinstance(planner.work(name), TrainingWork) else "decode.batch_size"
             with sharding.explaining_out_of_memory(f"The {name} stage does not compile. Lower {key}."):
                 cost, disk_bytes = planner.cost(name)
-            yield StagePlan(name, cost, disk_bytes, advice(key, cost, machine, settings))
+            yield StagePlan(name, cost, disk_bytes, advice(key, cost, machine, run.settings))
 
 
 def advice(key: str, cost: Cost, machine: Machine, settings: Settings) -> str:
@@ -65,7 +66,7 @@ def advice(key: str, cost: Cost, machine: Machine, settings: Settings) -> str:
         return ""
     room, training = machine.usable_bytes - cost.fixed_bytes, key != "decode.batch_size"
     stories = math.floor(SPARE_MEMORY * cost.stories_at_once * room / max(cost.peak_bytes - cost.fixed_bytes, 1))
-    can_share = settings.mesh.fsdp < len(machine.devices)
+    can_share = settings.mesh.fsdp < machine.count
     changes = {
         f"set {key}={stories}": stories >= 1,
         f"set {key}=1": stories < 1 < cost.stories_at_once and room > 0,
@@ -73,44 +74,44 @@ def advice(key: str, cost: Cost, machine: Machine, settings: Settings) -> str:
         "set model.dtype=bfloat16": settings.model.dtype == "float32" and room > 0,
         "raise mesh.fsdp" + ("" if can_share else ", with more devices"): stories < 1,
         "choose a smaller model": stories < 1,
-        f"let JAX take more of the GPU with {MEMORY_FRACTION}": machine.devices[0].platform == "gpu",
+        f"let JAX take more of the GPU with {MEMORY_FRACTION}": sharding.platform_of(machine.mesh()) in ("gpu", "cuda"),
     }
     return ", or ".join(change for change, helps in changes.items() if helps)
 
 
 class _Planner:
-    def __init__(self, run: Run, machine: Machine) -> None:
+    def __init__(self, run: Run, machine: Machine, work: dict[str, Any]) -> None:
         self.run, self.machine, self.mesh = run, machine, machine.mesh(run.settings.mesh.fsdp)
-        self.work: Callable[[str], Any] = functools.cache(self._work)
-        self._stage = functools.cache(self._new_stage)
+        self._work, self._stage = work, functools.cache(self._new_stage)
 
     def cost(self, name: str) -> tuple[Cost, int]:
         """Also returns the stage's bytes of disk."""
         work = self.work(name)
         if isinstance(work, TrainingWork):
-            stage, rates = self._stage(name), self.machine.rates
+            warn_of_idle_devices(name, stage := self._stage(name))
             cost = self._fusing(
-                work.spec, lambda spec: training_cost(dataclasses.replace(stage, model=spec), spec.flops, rates)
+                work.spec, lambda spec: training_cost(dataclasses.replace(stage, model=spec), spec.flops, self.machine)
             )
             return cost, _training_disk(stage, self._dev_passes if name == "joint" else 0) + work.cache_bytes
         cost = self._decoding(work.spec, work.options, work.passes)
         if name != "decoding":
             return cost, _text_bytes(list(itertools.chain(*work.passes)), work.spec)
-        waiting = (
-            bytes_on_a_device(self._stage("joint").abstract_state()) if self._dev_passes else 0
-        )  # training's stays put
+        # During a dev pass, the state of training stays where it is.
+        waiting = bytes_on_a_device(self._stage("joint").abstract_state()) if self._dev_passes else 0
         cost = dataclasses.replace(cost, peak_bytes=cost.peak_bytes + waiting, fixed_bytes=cost.fixed_bytes + waiting)
         return cost, _text_bytes(self.run.stories["test"], work.spec)
 
-    def _work(self, name: str) -> TrainingWork | DecodingWork | str:
-        if name != "decoding":
-            return self.run.estimate(name)
-        passes = [self.run.stories["test"], *[self.run.stories["dev"]] * self._dev_passes]
-        return DecodingWork(self.run.spec, self.run.settings.decode, passes)
+    def work(self, name: str) -> Any:
+        if name == "decoding":
+            passes = [self.run.stories["test"], *[self.run.stories["dev"]] * self._dev_passes]
+            return DecodingWork(self.run.spec, self.run.settings.decode, passes)
+        if name not in self._work:
+            self._work[name] = self.run.estimate(name)
+        return self._work[name]
 
     def _new_stage(self, name: str) -> Stage:
         work = self.work(name)
-        return make_stage(work.spec, work.settings, work.examples, self.mesh, self.run.settings.seed)
+        return make_stage(work.spec, getattr(self.run.settings, name), work.examples, self.mesh, self.run.settings.seed)
 
     @functools.cached_property
     def _dev_passes(self) -> int:
@@ -130,7 +131,7 @@ class _Planner:
 
     def _decoding(self, plain: Family, options: DecodeOptions, passes: Sequence[Sequence[Story]]) -> Cost:
         """Scales up from a few batches of the longest pass, and the one with its longest sentence."""
-        stories, mesh, host_count = max(passes, key=len), self.machine.mesh_of_a_host(), self.machine.hosts
+        stories, mesh, host_count = max(passes, key=len), self.machine.mesh(of_one_host=True), self.machine.hosts
         size = stories_at_once(plain, options, mesh, len(stories), host_count)
         longest = max(range(len(stories)), key=lambda index: max(map(len, stories[index].context)))
         starts = [*range(0, len(stories) - size + 1, size)[:BATCHES_SAMPLED], longest - longest % size]
@@ -141,7 +142,7 @@ class _Planner:
 
         def of_sample(spec: Family) -> Cost:
             batches = [functools.partial(dry_run, spec, start) for start in starts]
-            return decoding_cost(spec, mesh, size, batches, self.machine.rates)
+            return decoding_cost(spec, mesh, size, batches, self.machine)
 
         cost = self._fusing(plain, of_sample)
         full_batches = sum(map(len, passes)) / size

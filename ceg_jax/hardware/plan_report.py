@@ -14,6 +14,10 @@ NOTES = (
     "device's peak, with no compiling, saving or work on the host: a real run takes longer.",
     "Events and endings that are not written yet have typical lengths, which also set the turns of the search's loops.",
 )
+UNCOMPILED_NOTE = (
+    "These are estimates from arithmetic and published peaks: nothing was compiled for this TPU. The least time counts "
+    "only products and the traffic between chips, and the memory is all that is live at once, with no fusion."
+)
 
 
 def describe(stages: Sequence[StagePlan], machine: Machine) -> str:
@@ -31,7 +35,7 @@ def describe(stages: Sequence[StagePlan], machine: Machine) -> str:
     ]
     return "\n".join(
         [
-            f"{len(machine.devices)} x {machine.kind}, each with {gigabytes(machine.usable_bytes)} GB for JAX\n",
+            f"{machine.count} x {machine.kind}, each with {gigabytes(machine.usable_bytes)} GB for JAX\n",
             render_table(["stage", "steps", "FLOP", "memory, GB", "disk, GB", "least time", "fits"], rows),
             f"\nIn all, at least {duration(sum(stage.cost.least_seconds for stage in stages))}.",
             *(
@@ -39,13 +43,13 @@ def describe(stages: Sequence[StagePlan], machine: Machine) -> str:
                 for stage in stages
                 if stage.advice
             ),
-            *NOTES,
+            *_notes(machine),
         ]
     )
 
 
 def write_plan(folder: Place, stages: Sequence[StagePlan], machine: Machine) -> None:
-    for stage in stages:
+    for stage in stages if machine.devices else ():
         with replacing_file(folder / f"{stage.name}.hlo.txt") as file:
             file.write(stage.cost.main.text)
     figures = {
@@ -57,13 +61,17 @@ def write_plan(folder: Place, stages: Sequence[StagePlan], machine: Machine) -> 
             "least_seconds": stage.cost.least_seconds,
             "fits": not stage.advice,
             "advice": stage.advice or None,
-            "main_program": {"peak_bytes": stage.cost.main.peak_bytes, "least_seconds": stage.cost.main_seconds},
+            "main_program": {"peak_bytes": stage.cost.main.peak_bytes, "least_seconds": stage.cost.main.least_seconds},
         }
         for stage in stages
     }
     rates = {name: rate for name, rate in dataclasses.asdict(machine.rates).items() if math.isfinite(rate)}
-    device = {"device": machine.kind, "devices": len(machine.devices), "usable_bytes": machine.usable_bytes}
-    write_json(folder / "plan.json", device | {"rates": rates, "stages": figures, "notes": NOTES})
+    device = {"device": machine.kind, "devices": machine.count, "usable_bytes": machine.usable_bytes}
+    write_json(folder / "plan.json", device | {"rates": rates, "stages": figures, "notes": _notes(machine)})
+
+
+def _notes(machine: Machine) -> tuple[str, ...]:
+    return NOTES if machine.devices else (UNCOMPILED_NOTE, *NOTES[1:])
 
 
 def gigabytes(count: float) -> str:

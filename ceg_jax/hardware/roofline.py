@@ -17,6 +17,7 @@ _FREE = {
     *("parameter", "constant", "tuple", "get-tuple-element", "bitcast"),
     *("after-all", "partition-id", "replica-id", "opt-barrier"),
 }
+_PRODUCTS = ("dot", "convolution")  # a TPU has only the second
 _PARTIAL_READS = {"slice", "dynamic-slice", "gather"}
 _UPDATES = {"dynamic-update-slice": 1, "scatter": -1}  # which operand is written
 _COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
@@ -29,6 +30,7 @@ class Rates:
     flops: float  # in bfloat16 products; float32 ones run at half of it, as TF32
     memory: float  # bytes read or written
     link: float  # bytes sent to other devices
+    network: float = math.inf  # bytes sent to other hosts, where that takes a slower link
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,15 @@ class Kernel:
     flops: float  # weighted to bfloat16's rate
     moved: float
     sent: float
+    sent_abroad: float  # to other hosts
 
     def seconds(self, rates: Rates) -> float:
-        once = max(self.flops / rates.flops, self.moved / rates.memory, self.sent / rates.link, LAUNCH_SECONDS)
+        sending = max(self.sent / rates.link, self.sent_abroad / rates.network)
+        once = max(self.flops / rates.flops, self.moved / rates.memory, sending, LAUNCH_SECONDS)
         return self.runs * once
 
 
-def kernels(text: str, trips: Sequence[int] = ()) -> list[Kernel]:
+def kernels(text: str, trips: Sequence[int] = (), hosts: int = 1) -> list[Kernel]:
     """`trips` are for the outer loops whose length the compiler does not know, in order. Others count once."""
     module = Module.parse(text)
     devices = re.search(r"num_partitions=(\d+)", text)
@@ -57,25 +61,25 @@ def kernels(text: str, trips: Sequence[int] = ()) -> list[Kernel]:
             elif operation.kind == "call":
                 yield from walk(module.called(operation, "to_apply"), runs, trips)
             elif operation.kind not in _FREE and not operation.kind.endswith("-done"):
-                sent = _sent(operation, body, int(devices[1]) if devices else 1)
-                yield Kernel(operation, runs, *_work(operation, body, module), sent)
+                sent = _sent(operation, body, int(devices[1]) if devices else 1, hosts)
+                yield Kernel(operation, runs, *_work(operation, body, module), *sent)
 
     return list(walk(module.entry, 1, iter(trips)))
 
 
-def least_seconds(text: str, rates: Rates, trips: Sequence[int] = ()) -> float:
-    return sum(kernel.seconds(rates) for kernel in kernels(text, trips))
+def least_seconds(text: str, rates: Rates, trips: Sequence[int] = (), hosts: int = 1) -> float:
+    return sum(kernel.seconds(rates) for kernel in kernels(text, trips, hosts))
 
 
 def _work(operation: Operation, body: Computation, module: Module) -> tuple[float, float]:
     """Returns its arithmetic, and the bytes that it reads and writes."""
     if operation.kind == "fusion":
         inside = module.called(operation, "calls")
-        flops = sum(_product_flops(part, inside) for part in inside.values() if part.kind == "dot")
+        flops = sum(_product_flops(part, inside) for part in inside.values() if part.kind in _PRODUCTS)
         traffic = sum(_traffic(part, inside) for part in inside.values() if part.kind == "parameter")
         return flops, max(operation.size + traffic, 0)
     read = sum(body[operand].size for operand in operation.operands)
-    if operation.kind == "dot" or "cublas" in operation.attribute(r'custom_call_target="([^"]*)'):
+    if operation.kind in _PRODUCTS or "cublas" in operation.attribute(r'custom_call_target="([^"]*)'):
         return _product_flops(operation, body), read + operation.results[0].size  # any other result is scratch space
     return 0, read + operation.size
 
@@ -83,8 +87,22 @@ def _work(operation: Operation, body: Computation, module: Module) -> tuple[floa
 def _product_flops(product: Operation, body: Computation) -> float:
     left = body[product.operands[0]].results[0]
     axes = re.findall(r"\d+", product.attribute(r'lhs_contracting_dim\w*"?[=:][{\[]([^}\]]*)'))
-    inner = math.prod(left.shape[int(axis)] for axis in axes)
+    inner = (
+        _summed_over(product, body) if product.kind == "convolution" else math.prod(left.shape[int(a)] for a in axes)
+    )
     return 2 * math.prod(product.results[0].shape) * inner * max(left.width / 2, 1)
+
+
+def _summed_over(convolution: Operation, body: Computation) -> int:
+    """Counts the terms in each of its results. A TPU writes a batch of products as a dilated or padded window."""
+    left_axes, right_axes = convolution.attribute(r"dim_labels=(\w+)->").split("_")
+    left, right = (body[name].results[0].shape for name in convolution.operands)
+    dilations = convolution.attribute(r"lhs_dilate=([\dx]+)").split("x")
+    terms = right[right_axes.index("i")]
+    for axis in filter(str.isdecimal, right_axes):
+        dilation = int(dilations[int(axis)]) if dilations[0] else 1
+        terms *= min(math.ceil(right[right_axes.index(axis)] / dilation), left[left_axes.index(axis)])
+    return terms
 
 
 def _traffic(parameter: Operation, fusion: Computation) -> float:
@@ -98,11 +116,20 @@ def _traffic(parameter: Operation, fusion: Computation) -> float:
     return parameter.size
 
 
-def _sent(operation: Operation, body: Computation, devices: int) -> float:
-    """Returns the bytes that each device sends, round a ring."""
+def _sent(operation: Operation, body: Computation, devices: int, hosts: int) -> tuple[float, float]:
+    """Returns the bytes that each device sends round a ring, and its share of those that leave its host."""
     if not operation.kind.startswith(_COLLECTIVES):
-        return 0
-    listed = operation.attribute(r"replica_groups=\{\{([\d,]+)")
-    group = listed.count(",") + 1 if listed else int(operation.attribute(r"replica_groups=\[\d+,(\d+)\]") or devices)
-    share = sum(body[operand].size for operand in operation.operands) * (group - 1) / group
-    return share * {"all-reduce": 2, "all-gather": group}.get(operation.kind.removesuffix("-start"), 1)
+        return 0, 0
+    group = _first_group(operation, devices)
+    share = sum(body[operand].size for operand in operation.operands) * (len(group) - 1) / len(group)
+    sent = share * {"all-reduce": 2, "all-gather": len(group)}.get(operation.kind.removesuffix("-start"), 1)
+    spanned = len({device // (devices // hosts) for device in group})
+    return sent, sent * spanned / len(group) if spanned > 1 else 0
+
+
+def _first_group(collective: Operation, devices: int) -> list[int]:
+    if listed := collective.attribute(r"replica_groups=\{\{([\d,]+)"):
+        return list(map(int, listed.split(",")))
+    size = int(collective.attribute(r"replica_groups=\[\d+,(\d+)\]") or devices)
+    is_strided = collective.attribute(r"replica_groups=\S*(T)\(")  # along the mesh's first axis
+    return list(range(0, devices, devices // size) if is_strided else range(size))

@@ -15,7 +15,6 @@ from ceg_jax.family.run import make_stage
 from ceg_jax.hardware import workload
 from ceg_jax.hardware.costs import Program, decoding_cost
 from ceg_jax.hardware.machine import Machine
-from ceg_jax.hardware.roofline import least_seconds
 from ceg_jax.hardware.workload import writer_on
 from ceg_jax.nn.bart import BartConfig
 from ceg_jax.settings import SEED, Compute, DecodeOptions, StageSettings
@@ -39,7 +38,7 @@ class Timer:
     """BART-base with random weights and dropout, on stories of typical lengths."""
 
     def __init__(self) -> None:
-        self._mesh = sharding.make_mesh()
+        self._mesh = sharding.local_mesh()
         on_cpu = sharding.platform_of(self._mesh) == "cpu"
         compute = Compute("float32" if on_cpu else "bfloat16")
         self._config = ModelConfig(CPU_BART if on_cpu else BartConfig(), compute=compute)
@@ -56,7 +55,7 @@ class Timer:
         inputs = sharding.place_by_pack(stage.batches[1], mesh), stage.requests()
         start = time.perf_counter()
         step = stage.compiled(inputs[0])
-        compile_seconds, program = time.perf_counter() - start, Program.of(step)
+        compile_seconds, program = time.perf_counter() - start, Program.of(step, self._machine)
 
         def update() -> None:
             nonlocal state
@@ -68,7 +67,7 @@ class Timer:
             name=f"training, {self._model}, fused kernels {'on' if spec.compute.fused else 'off'}",
             stories=self._stories,
             seconds=self._median(update),
-            least_seconds=least_seconds(program.text, self._machine.rates),
+            least_seconds=program.least_seconds,
             ceiling_seconds=self._at_peak(spec.flops(stage.batches[1])),
             compile_seconds=compile_seconds,
             planned_bytes=program.peak_bytes,
@@ -84,7 +83,7 @@ class Timer:
             return writer.typical_flops(prompts)
 
         start = time.perf_counter()
-        cost = decoding_cost(spec, self._mesh, self._stories, [dry_run], self._machine.rates)
+        cost = decoding_cost(spec, self._mesh, self._stories, [dry_run], self._machine)
         compile_seconds = time.perf_counter() - start
         writer = writer_on(self._mesh, spec.config, workload.random_weights(spec), options, self._stories)
         yield Timing(

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from typing import Any, TypeVar
 
 import jax
@@ -12,6 +13,7 @@ from jax.sharding import Mesh
 from ceg_jax.devices import hosts, runtime, sharding
 from ceg_jax.nn.bart import DecoderLayer, StackConfig
 from ceg_jax.nn.kernels import tiles
+from ceg_jax.nn.kernels.residual_norm import BACKWARD_PROGRAMS, ROWS
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +21,7 @@ Config = TypeVar("Config", bound=StackConfig)
 
 TOLERANCE = 0.03  # of each tensor's norm: above the rounding of bfloat16 and TF32, far below a wrong mask or tile
 HEAD_WIDTHS = (16, 32, 64, 128)
+OLDEST_CAPABILITY = 8.0  # Ampere
 
 
 def planned_fusion(config: Config, mesh: Mesh) -> Config:
@@ -26,7 +29,7 @@ def planned_fusion(config: Config, mesh: Mesh) -> Config:
     bart = config.bart
     widths = (bart.d_model // heads for heads in (bart.encoder_attention_heads, bart.decoder_attention_heads))
     suited = config.compute.precision == "default" and all(width in HEAD_WIDTHS for width in widths)
-    wanted = suited and sharding.platform_of(mesh) not in ("cpu", "tpu")
+    wanted = suited and sharding.platform_of(mesh) not in ("cpu", "tpu") and _is_new_enough(mesh)
     if wanted and not tiles.HAS_TRITON:
         _say_that_triton_is_missing()
     return config.with_fused(wanted and tiles.HAS_TRITON)
@@ -43,36 +46,58 @@ def checked_fusion(config: Config, mesh: Mesh) -> Config:
 
 
 def fused_difference(config: StackConfig) -> float:
-    """Returns the worst relative difference from the plain path, over a decoder layer's result and gradients, with
-    dropout.
+    """Returns the worst relative difference from the plain path, over a decoder layer's result and gradients.
+
+    The layer runs as in a run: under `shard_map`, with dropout and without, and with rows that may see nothing.
     """
     random = np.random.default_rng(0)
-    # No length is a multiple of a tile's side, and cross-attention takes several tiles each way.
+    # No length is a multiple of a tile's side, cross-attention takes several tiles each way, and there are so many
+    # tokens that each program of the norm's backward kernel takes several tiles too.
+    rows, length, remembered = ROWS * BACKWARD_PROGRAMS // 90 + 1, 45, 150
     x, memory, cotangent = (
         random.standard_normal((2, *shape, config.bart.d_model), np.float32).astype(config.compute.dtype)
-        for shape in ((3, 45), (1, 150), (3, 45))
+        for shape in ((rows, length), (1, remembered), (rows, length))
     )
-    masks = np.broadcast_to(np.tri(45, dtype=bool), (2, 3, 45, 45)), random.random((2, 1, 135, 150)) < 0.3
-    inputs = (x, memory, masks, random.integers(2**32, size=2, dtype=np.uint32))
-    shapes = jax.eval_shape(functools.partial(DecoderLayer(config).init, method=_layer), jax.random.key(0), *inputs)
+    is_real = np.arange(length) < length - 2  # what padding computes is never read, but it must be finite
+    visible = (random.random((2, 1, rows * length, remembered)) < 0.3) & np.tile(is_real, rows)[:, None]
+    masks = np.broadcast_to(np.tri(length, dtype=bool), (2, rows, length, length)), visible
+    seed = random.integers(2**32, size=2, dtype=np.uint32)
+    init = functools.partial(DecoderLayer(config).init, method=_layer)
+    shapes = jax.eval_shape(init, jax.random.key(0), x, memory, masks, seed)
     params = jax.tree.map(lambda like: random.standard_normal(like.shape, np.float32) / len(like) ** 0.5, shapes)
-
-    def run(fused: bool, params: Any, x: jax.Array, memory: jax.Array, cotangent: jax.Array, *rest: Any) -> list[Any]:
-        layer = DecoderLayer(config.with_fused(fused))
-        result, backward = jax.vjp(lambda *inputs: layer.apply(*inputs, *rest, method=_layer), params, x, memory)
-        return [array.astype(jnp.float32) for array in jax.tree.leaves((result, backward(cotangent)))]
-
     params = jax.tree.map_with_path(lambda path, array: array + (path[-1].key == "scale"), params)
-    compiled = jax.jit(run, static_argnums=0, compiler_options=runtime.compiler_options(jax.default_backend()))
-    fused, plain = (jax.device_get(compiled(on, params, x, memory, cotangent, *inputs[2:])) for on in (True, False))
-    pairs = zip(fused, plain, strict=True)
+
+    def run(fused: bool, params: Any, x: Any, memory: Any, cotangent: Any, masks: Any, seed: Any) -> list[Any]:
+        def apply(params: Any, x: Any, memory: Any, seed: Any) -> Any:
+            layer: Any = DecoderLayer(config.with_fused(fused))
+            return layer.apply(params, x, memory, masks, seed, method=_layer) * is_real[:, None]
+
+        result, backward = jax.vjp(functools.partial(apply, seed=seed), params, x, memory)
+        found = result, backward(cotangent), apply(params, x, memory, None)
+        return [array.astype(jnp.float32) for array in jax.tree.leaves(found)]
+
+    def results(fused: bool) -> list[np.ndarray]:
+        mesh, whole = sharding.make_mesh(devices=jax.local_devices()[:1]), jax.P()
+        mapped = jax.shard_map(
+            functools.partial(run, fused), mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False
+        )
+        compiled = jax.jit(mapped, compiler_options=runtime.compiler_options(jax.default_backend()))
+        return jax.device_get(compiled(params, x, memory, cotangent, masks, seed))
+
+    pairs = zip(results(True), results(False), strict=True)
     return float(np.max([np.linalg.norm(ours - right) / (np.linalg.norm(right) or 1) for ours, right in pairs]))
+
+
+def _is_new_enough(mesh: Mesh) -> bool:
+    """A GPU that does not say, such as AMD's, is left to the trial."""
+    capability = str(getattr(mesh.devices.flat[0], "compute_capability", ""))
+    return not re.fullmatch(r"\d+\.\d", capability) or float(capability) >= OLDEST_CAPABILITY
 
 
 @functools.cache
 def _say_that_triton_is_missing() -> None:
     log.warning(
-        "JAX %s cannot build the fused kernels, so a GPU is slower and takes more memory. Install JAX 0.10, as the "
+        "JAX %s cannot build the fused kernels, so a GPU is slower and takes more memory. Install JAX 0.11, as the "
         "cuda extras do.",
         jax.__version__,
     )

@@ -69,8 +69,10 @@ def load_config(name: str) -> ConfigDict:
     return ConfigDict(config)
 
 
+@public
 def variants_of(name: str) -> list[str]:
-    return list(_run(split_name(name)[0]).get("VARIANTS", ()))
+    """Lists the names that may follow this config's after a colon."""
+    return list(_run(split_name(str(name))[0]).get("VARIANTS", ()))
 
 
 def split_name(name: str) -> tuple[Path, str]:

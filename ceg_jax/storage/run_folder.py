@@ -11,13 +11,14 @@ from typing import Any
 from ceg_jax import storage
 from ceg_jax.errors import UserError
 from ceg_jax.storage import Place, locks
+from ceg_jax.version import __version__
 
 FORMAT_VERSION = 3
 STOPS = ("teacher", "labels")  # for --stop_after
 PREPARING, TRAINING = ("teacher", "labelling"), ("endings", "joint", "decoding")  # the stages that a plan counts
 EXTENDS = "extends.json"
 EXTENDING_KEYS = tuple(f"joint.{key}" for key in ("epochs", "max_steps", "learning_rate", "schedule", "warmup_ratio"))
-RECORDED_PACKAGES = ("ceg-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "numpy")
+RECORDED_PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "numpy")
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,7 @@ class RunFolder:
         self, settings: dict[str, Any], fingerprints: dict[str, str], revisions: dict[str, str], began_in_version: int
     ) -> None:
         """`revisions` are the commits of the keys that name a model on the hub."""
-        versions = {package: version(package) for package in RECORDED_PACKAGES}
+        versions = {"ceg-jax": __version__} | {package: version(package) for package in RECORDED_PACKAGES}
         record = {"format_version": FORMAT_VERSION, "settings": settings, "versions": versions, "data": fingerprints}
         storage.write_json(self.record, record | {"revisions": revisions, "began_in_version": began_in_version})
 

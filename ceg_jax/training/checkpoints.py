@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -44,9 +45,11 @@ class Checkpoints:
 
     def __init__(self, folder: Place) -> None:
         self._folder = folder
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._writing: Future[None] | None = None
         host = jax.process_index()
         alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-        # Training waits for the save, so orbax needs no copy of its own.
+        # `save` copies the state when it must, so orbax needs no copy of its own.
         arrays = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
         registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, arrays))
         handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, type_handler_registry=registry)
@@ -55,9 +58,31 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return checkpoint_steps(self._folder)
 
-    def save(self, step: int, state: TrainState) -> None:
+    def save(self, step: int, state: TrainState, *, in_background: bool = False) -> None:
+        """In the background, the caller waits only for a copy on the host, and for the save before this one."""
+        self.wait()
+        for array in filter(sharding.is_local, jax.tree.leaves(state)) if hosts.is_lead() else ():
+            array.copy_to_host_async()
         whole = jax.tree.map(_for_lead, state)
-        hosts.on_lead(lambda: self._write(step, whole))
+        if not in_background:
+            hosts.on_lead(lambda: self._write(step, whole))
+        elif hosts.is_lead():
+            if jax.default_backend() == "cpu":  # these are views of the buffers that the next step overwrites
+                whole = jax.tree.map(np.array, whole)
+            self._writing = self._thread.submit(self._write, step, whole)
+
+    def wait(self) -> None:
+        """Waits for a save in the background, and raises its error. With several hosts, all must call this."""
+        writing, self._writing = self._writing, None
+        hosts.on_lead(lambda: writing.result() if writing else None)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._writing is not None and self._writing.done() and self._writing.exception() is not None
+
+    def close(self) -> None:
+        """Lets a save in the background finish, when training ends with an error of its own."""
+        self._thread.shutdown()
 
     def restore(self, abstract: TrainState) -> TrainState | None:
         """Returns the newest checkpoint that is not damaged. Newer ones are set aside, but only once it is restored."""

@@ -93,6 +93,7 @@ class Trainer:
             self._open(initial_params, stack)
             self._evaluate(self.saved_step)  # it may have stopped in the middle of a dev pass
             self._run_steps()
+            self.checkpoints.wait()
             return self._result()
 
     def tidy(self) -> None:
@@ -106,6 +107,7 @@ class Trainer:
     def _open(self, initial_params: Callable[[], Params], stack: ExitStack) -> None:
         self.batches, name = self.stage.batches, self.folder.name
         self.checkpoints = Checkpoints(self.folder / "checkpoints")
+        stack.callback(self.checkpoints.close)
         self.best = BestWeights(self.folder / "best", f"dev_{self.dev and self.dev.select_by}")
         restored = self.checkpoints.restore(self.stage.abstract_state())
         self.state = restored or self.stage.initial_state(initial_params())
@@ -139,7 +141,8 @@ class Trainer:
             asked_at = time.perf_counter()
             batch, ideal_seconds = next(batches)
             input_wait = time.perf_counter() - asked_at
-            is_due = time.perf_counter() - self.saved_at > SECONDS_BETWEEN_CHECKPOINTS
+            # A failed save asks for another, which tells every host of the failure.
+            is_due = time.perf_counter() - self.saved_at > SECONDS_BETWEEN_CHECKPOINTS or self.checkpoints.has_failed
             self.state, outcome = self.stage.update(self.state, batch, self.stage.requests(stop_requested(), is_due))
             if waiting:
                 self._record(waiting)
@@ -208,7 +211,7 @@ class Trainer:
         if step + 1 == self.profile_steps.stop:
             self.profiler.close()
         if self._saves_at(step):
-            self._save(step)
+            self._save(step, in_background=not self.asked_to_stop and step < self.batches.steps)
         if self.asked_to_stop:
             raise Stopped
         try:
@@ -219,11 +222,12 @@ class Trainer:
         runtime.release_freed_memory()
         self.clock = time.perf_counter()
 
-    def _save(self, step: int) -> None:
+    def _save(self, step: int, *, in_background: bool = False) -> None:
         if step == self.saved_step:
+            self.checkpoints.wait()
             return
         hosts.on_lead(lambda: self.history.sync() if self.history else None)
-        self.checkpoints.save(step, self.state)
+        self.checkpoints.save(step, self.state, in_background=in_background)
         runtime.release_freed_memory()
         self.saved_step, self.saved_at, self.asked_to_save = step, time.perf_counter(), False
 
@@ -247,6 +251,6 @@ class Trainer:
             self.history.add_texts(step, texts)
             self.history.add(line)
             self.history.sync()
-            self.best.prune(self.dev_lines, self.checkpoints.steps())
+            self.best.prune(self.dev_lines, [*self.checkpoints.steps(), self.saved_step])
 
         hosts.on_lead(write)

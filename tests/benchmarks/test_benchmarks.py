@@ -8,10 +8,11 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks import mechanisms, plot, speed, workload
+from benchmarks import mechanisms, speed, workload
 from benchmarks.job import Result
 from benchmarks.scaling import COLUMNS
 from ceg_jax import load_model
+from ceg_jax.hardware.scaling_figure import curves_of, efficiency
 from tests import tiny
 from tests.processes import ROOT
 
@@ -80,8 +81,8 @@ def test_scaling_appends_to_its_table_and_the_plot_draws_it(tmp_path):
     benchmark("scaling", "--sizes=tiny", "--devices=2", "--per_device=1", "--steps=1", f"--output={table}", devices=2)
     rows = list(csv.DictReader(table.read_text().splitlines()))
     assert [(row["devices"], row["batch_size"]) for row in rows] == [("1", "1"), ("2", "2")]
-    efficiency = plot.efficiency(plot.throughputs([table])[1])["cpu, tiny, float32, fsdp 1, 1 a device"]
-    assert efficiency == {1: 1, 2: pytest.approx(float(rows[1]["stories_per_second"]) / 20)}
+    speeds = curves_of([table], "stories_per_second")["cpu, tiny, float32, fsdp 1, 1 a device"]
+    assert efficiency(speeds) == {1: 1, 2: pytest.approx(float(rows[1]["stories_per_second"]) / 20)}
     benchmark("plot", str(table), f"--output={tmp_path / 'scaling.png'}")
     assert (tmp_path / "scaling.png").read_bytes().startswith(b"\x89PNG")
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import socket
 import subprocess
 import sys
 
@@ -13,7 +14,7 @@ from ceg_jax.hardware import agreement, checking
 from ceg_jax.hardware.agreement import Agreement, Comparison
 from ceg_jax.training.checkpoints import Checkpoints
 from tests import tiny
-from tests.processes import ROOT
+from tests.processes import ROOT, finish
 
 WITH_A_SMALL_BART = """
 import sys
@@ -103,3 +104,33 @@ def test_a_failed_part_exits_1_and_the_rest_still_run(ceg, tmp_path, monkeypatch
     assert ceg("check", f"--output={output}")[0] == 1
     assert sign in output.read_text() and "A CHECK FAILED" in output.read_text()
     assert "did not get past saving and restoring" in before_the_last[0]
+
+
+@pytest.mark.long
+def test_each_host_of_a_pod_checks_its_own_devices(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        cluster = ["--distributed", f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--num_processes=2"]
+    command = [sys.executable, "-c", WITH_A_SMALL_BART, "check", f"--output={tmp_path / 'check.txt'}", *cluster]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": ROOT}
+    finish(*(subprocess.Popen([*command, f"--process_id={host}"], **pipes) for host in range(2)))
+    assert all("Every check passed." in (tmp_path / name).read_text() for name in ("check.txt", "check-1.txt"))
+
+
+BARE = """
+import importlib.metadata, sys
+
+def version(name, real=importlib.metadata.version):
+    return real("no-such-package" if name == "ceg-jax" else name)
+
+importlib.metadata.version = version
+sys.modules.update(dict.fromkeys(["spacy", "simplemma", "datasets"]))
+import benchmarks.ours, benchmarks.speed, ceg_jax.hardware.checking
+from ceg_jax.cli import main
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def test_plans_checks_and_benchmarks_need_no_install_and_no_language_library(world):
+    flags = ["plan", "--config=joint", "--device=v5e", *world.settings({"model.memory": "none", "data.knowledge": ""})]
+    done = subprocess.run([sys.executable, "-c", BARE, *flags], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

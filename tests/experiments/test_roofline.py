@@ -1,5 +1,7 @@
 """The bound, on programs small enough to work out by hand."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,3 +88,54 @@ def test_the_estimated_trips_are_those_that_the_search_makes(items):
     np.testing.assert_array_equal(run(prompts).lengths, limits)
     jax.effects_barrier()
     assert search_trips(limits) == [widths.count(width) for width in dict.fromkeys(widths)]
+
+
+def program(*lines, devices=1):
+    return "\n".join([f"HloModule m, num_partitions={devices}", "ENTRY %main () -> f32[] {", *lines, "}"])
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "result", "how", "flop"),
+    [
+        ("bf16[64,32]", "bf16[32,16]", "bf16[64,16]", "dim_labels=bf_io->bf", 2 * 64 * 32 * 16),
+        (
+            "bf16[4,64,32]",
+            "bf16[4,32,16]",
+            "bf16[4,64,16]",
+            "window={size=4 stride=3 lhs_dilate=4}, dim_labels=0bf_0io->0bf",
+            4 * 2 * 64 * 32 * 16,
+        ),
+        (
+            "bf16[64,32,1]",
+            "bf16[32,4,16]",
+            "bf16[64,4,16]",
+            "window={size=4 pad=3_3 rhs_reversal=1}, dim_labels=bf0_i0o->b0f",
+            4 * 2 * 64 * 32 * 16,
+        ),
+    ],
+    ids=["a product", "a batch of products", "a product with two free axes"],
+)
+def test_a_tpus_convolution_counts_as_the_product_that_it_is(left, right, result, how, flop):
+    text = program(
+        f"%a = {left} parameter(0)", f"%b = {right} parameter(1)", f"ROOT %c = {result} convolution(%a, %b), {how}"
+    )
+    assert [kernel.flops for kernel in kernels(text)] == [flop]
+
+
+@pytest.mark.parametrize(
+    ("groups", "sent", "abroad"),
+    [
+        ("{{0,1,2,3},{4,5,6,7}}", 6000, 0),
+        ("[2,4]<=[8]", 6000, 0),
+        ("{{0,4},{1,5},{2,6},{3,7}}", 4000, 4000),
+        ("[4,2]<=[2,4]T(1,0)", 4000, 4000),
+        ("{}", 7000, 1750),
+    ],
+)
+def test_only_what_crosses_between_hosts_takes_the_network(groups, sent, abroad):
+    text = program(
+        "%a = f32[1000] parameter(0)", f"ROOT %b = f32[1000] all-reduce(%a), replica_groups={groups}", devices=8
+    )
+    [kernel] = kernels(text, hosts=2)
+    assert (kernel.sent, kernel.sent_abroad) == (sent, abroad)
+    assert kernel.seconds(Rates(1, math.inf, link=100, network=10)) == max(sent / 100, abroad / 10)

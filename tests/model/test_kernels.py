@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -78,3 +79,19 @@ def test_a_jax_without_triton_takes_the_plain_path_with_a_notice(monkeypatch, ca
     fusion._say_that_triton_is_missing.cache_clear()
     assert not fusion.checked_fusion(config_with(), sharding.make_mesh()).compute.fused
     assert "cannot build the fused kernels" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("capability", "fused"), [("7.0", False), ("7.5", False), ("8.0", True), ("12.0", True), ("gfx942", True)]
+)
+def test_a_gpu_before_ampere_takes_the_plain_path(capability, fused):
+    mesh = SimpleNamespace(devices=np.array([SimpleNamespace(platform="gpu", compute_capability=capability)]))
+    assert fusion.planned_fusion(config_with(), mesh).compute.fused == fused
+
+
+def test_the_trial_notices_a_kernel_that_gives_nan_where_a_row_sees_nothing(monkeypatch, traced_anew):
+    def careless(queries, keys, values, mask, dropout, fused=layers.fused_attention):
+        return fused(queries, keys, values, mask, dropout) / mask.any(axis=-1)[..., None, None]
+
+    monkeypatch.setattr(layers, "fused_attention", careless)
+    assert not fusion.fused_difference(config_with()) <= fusion.TOLERANCE

@@ -11,7 +11,7 @@ import pytest
 
 from ceg_jax.ceg.config import ModelConfig
 from ceg_jax.ceg.model import param_shapes
-from ceg_jax.hardware.gpus import GPUS
+from ceg_jax.hardware.accelerators import GPUS
 from ceg_jax.hardware.hlo import Module
 from ceg_jax.nn.bart import BartConfig
 from tests import tiny

@@ -4,6 +4,7 @@ import dataclasses
 import errno
 import itertools
 import shutil
+import threading
 from types import SimpleNamespace
 from unittest import mock
 
@@ -72,7 +73,7 @@ def test_each_step_is_logged_and_old_checkpoints_are_pruned(trainer):
 
 def test_a_checkpoint_is_saved_when_its_time_has_come_whatever_the_step(trainer, monkeypatch):
     trainer, saved = with_step(trainer, checkpoint_every=1000), []
-    monkeypatch.setattr(loop.Checkpoints, "save", lambda _, step, state: saved.append(step))
+    monkeypatch.setattr(loop.Checkpoints, "save", lambda _, step, state, **how: saved.append(step))
     ticks, record = itertools.count(), loop.Trainer._record
     skipped = []  # each step takes six minutes
     monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 1000 + sum(skipped)))
@@ -291,3 +292,40 @@ def test_lost_best_weights_of_the_last_step_come_from_its_checkpoint(trainer):
     expected = train(trainer).params["weight"]
     shutil.rmtree(trainer.folder / "best")
     np.testing.assert_array_equal(train(trainer).params["weight"], expected)
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(trainer, monkeypatch):
+    trainer, went_on, write = with_step(trainer, checkpoint_every=4), threading.Event(), loop.Checkpoints._write
+    expected, record = train(dataclasses.replace(trainer, folder=trainer.folder / "whole")).params, loop.Trainer._record
+
+    def late_write(*arguments):
+        assert went_on.wait(30), "training waited for the save"
+        write(*arguments)
+
+    def until_step_seven(self, launched):
+        record(self, launched)
+        if launched.step == 7:
+            went_on.set()
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop.Checkpoints, "_write", late_write)
+        patch.setattr(loop.Trainer, "_record", until_step_seven)
+        train(trainer)
+    assert checkpoints(trainer) == ["4"]
+    np.testing.assert_array_equal(train(trainer, start=None).params["weight"], expected["weight"])
+
+
+def test_a_save_that_fails_in_the_background_stops_the_run_before_the_next_is_due(trainer, monkeypatch):
+    def failing(*_):
+        raise UserError("The disk is full.")
+
+    def once_it_has_failed(self, step, pause=loop.Trainer._pause):
+        pause(self, step)
+        self.checkpoints._thread.submit(int).result()
+
+    monkeypatch.setattr(loop.Checkpoints, "_write", failing)
+    monkeypatch.setattr(loop.Trainer, "_pause", once_it_has_failed)
+    with pytest.raises(UserError, match="disk is full"):
+        train(with_step(trainer, checkpoint_every=4))
+    assert read_lines(trainer.folder / "metrics.jsonl")[-1]["step"] == 5

@@ -1,4 +1,4 @@
-"""The GPUs that can be planned for without having one."""
+"""The GPUs and TPUs that can be planned for without having one."""
 
 from dataclasses import dataclass, replace
 
@@ -50,6 +50,7 @@ class Gpu:
 
 # The H100's rates are what large products and copies reach. The H200 is the same chip, with the same share of its
 # memory's bandwidth. The other rates are data sheets' peaks. Links are NVLink, and PCIe 4 for the L4.
+# Between hosts, each H100 is assumed to have 400 Gb/s and each A100 200, while eight L4s share 100.
 _H100 = Gpu(
     kind="NVIDIA H100 80GB HBM3",
     capability=(9, 0),
@@ -61,7 +62,7 @@ _H100 = Gpu(
     clock_ghz=1.98,
     memory_bytes=84_978_434_048,
     memory_bandwidth=3_352_320_000_000,
-    rates=Rates(flops=798e12, memory=3.0e12, link=450e9),
+    rates=Rates(flops=798e12, memory=3.0e12, link=450e9, network=50e9),
 )
 _A100 = Gpu(
     kind="NVIDIA A100-SXM4-40GB",
@@ -74,7 +75,7 @@ _A100 = Gpu(
     clock_ghz=1.41,
     memory_bytes=42_331_013_120,
     memory_bandwidth=1_555_200_000_000,
-    rates=Rates(flops=312e12, memory=1.555e12, link=300e9),
+    rates=Rates(flops=312e12, memory=1.555e12, link=300e9, network=25e9),
 )
 GPUS = {
     "h100": _H100,
@@ -104,6 +105,23 @@ GPUS = {
         clock_ghz=2.04,
         memory_bytes=23_612_293_120,
         memory_bandwidth=300_048_000_000,
-        rates=Rates(flops=121e12, memory=0.3e12, link=32e9),
+        rates=Rates(flops=121e12, memory=0.3e12, link=32e9, network=1.5e9),
     ),
+}
+
+
+@dataclass(frozen=True)
+class Tpu:
+    kind: str  # as JAX names it
+    memory_bytes: float
+    most_on_one_host: int  # a larger slice has four chips a host
+    rates: Rates
+
+
+# These are published peaks for a chip. The link is two of its ports, a ring in both directions, on any host of a slice.
+TPUS = {
+    "v4": Tpu("TPU v4", 32e9, 4, Rates(flops=275e12, memory=1.23e12, link=90e9)),
+    "v5e": Tpu("TPU v5 lite", 16e9, 8, Rates(flops=197e12, memory=0.82e12, link=90e9)),
+    "v5p": Tpu("TPU v5", 95e9, 4, Rates(flops=459e12, memory=2.46e12, link=180e9)),
+    "v6e": Tpu("TPU v6 lite", 32e9, 8, Rates(flops=918e12, memory=1.64e12, link=180e9)),
 }

@@ -49,10 +49,12 @@ def findings(spec: Family, params: Params, stories: Sequence[Story]) -> Iterator
     order = [stories[index] for index in np.random.default_rng(0).permutation(len(stories))]
     pairs = zip(order, order[1:] + order[:1], strict=True)
     yield loss("shuffled contexts", spec, [dataclasses.replace(story, ending=other.ending) for story, other in pairs])
-    if isinstance(spec, SimpleFamily) and spec.graph:
-        triples = spec.graph["triples"].copy()
+    if isinstance(spec, SimpleFamily) and spec.conceptnet:
+        triples = spec.conceptnet["triples"].copy()
         triples[:, 1:] = np.random.default_rng(0).permutation(triples[:, 1:])
-        yield loss("shuffled triples", dataclasses.replace(spec, graph=spec.graph | {"triples": triples}), stories)
+        yield loss(
+            "shuffled triples", dataclasses.replace(spec, conceptnet=spec.conceptnet | {"triples": triples}), stories
+        )
     if isinstance(spec, GrfFamily):
         yield from _gate(spec, params, stories)
     if isinstance(spec, TcvaeFamily):

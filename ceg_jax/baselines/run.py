@@ -39,8 +39,8 @@ class BaselineRun(Run):
         spec.check(self.all_stories)
         if not settings.joint.init:
             spec.check_start()
-        keeps_its_graph = spec.graph and not settings.data.graph
-        return replace(spec, graph=self._graph(spec)) if spec.owns("data.graph") and not keeps_its_graph else spec
+        keeps_its_graph = spec.conceptnet and not settings.data.graph
+        return replace(spec, conceptnet=self._graph(spec)) if spec.owns("data.graph") and not keeps_its_graph else spec
 
     def check(self, *, estimate: bool = False) -> None:
         """Traces each method once, so that a mistake in it does not wait for the first dev pass, or for the save."""
@@ -60,7 +60,9 @@ class BaselineRun(Run):
         return start or self.spec.initial_params(self.settings.seed)
 
     def fingerprints(self) -> dict[str, str]:
-        return super().fingerprints() | ({"data.graph": graph_fingerprint(self.spec.graph)} if self.spec.graph else {})
+        return super().fingerprints() | (
+            {"data.graph": graph_fingerprint(self.spec.conceptnet)} if self.spec.conceptnet else {}
+        )
 
     def starting_points(self) -> dict[str, Callable[[], str]]:
         return {} if self.settings.joint.init else self.spec.starting_points()

@@ -67,7 +67,7 @@ class SimpleFamily(Family):
     dropout: float | None = None  # `model.dropout`
     compute: Compute = field(default=Compute())
     provenance: dict[str, Any] = field(default_factory=dict)
-    graph: Arrays = field(default_factory=dict)  # the part of ConceptNet that it can use, if it owns `data.graph`
+    conceptnet: Arrays = field(default_factory=dict)  # the part that it can use, if it owns `data.graph`
 
     @abstractmethod
     def init(self, key: Array) -> Params: ...
@@ -75,7 +75,7 @@ class SimpleFamily(Family):
     def start(self, params: Params, contexts: Array) -> Any:
         """Returns the state before the first token, from contexts of [rows, length].
 
-        Each of its arrays has a row for each.
+        Each of its arrays has a row for each context.
         """
         raise UserError(f"{type(self).__name__} needs the methods start and step.")
 
@@ -126,14 +126,16 @@ class SimpleFamily(Family):
 
     def save_files(self, folder: Path) -> None:
         super().save_files(folder)
-        if self.graph:
-            write_tensors(folder / GRAPH, self.graph)
+        if self.conceptnet:
+            write_tensors(folder / GRAPH, self.conceptnet)
 
     @classmethod
     def restore(cls, stored: dict[str, Any], folder: Place) -> Self:
         options = stored_options(cls.Options, stored["options"], folder)
         graph = read_tensors(folder / GRAPH) if cls.owns("data.graph") else {}
-        return cls(options, cls.load_tokenizer(folder), stored["dropout"], provenance=stored["provenance"], graph=graph)
+        return cls(
+            options, cls.load_tokenizer(folder), stored["dropout"], provenance=stored["provenance"], conceptnet=graph
+        )
 
     @classmethod
     def load_tokenizer(cls, folder: Place) -> Tokenizer:

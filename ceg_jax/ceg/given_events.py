@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,9 +10,6 @@ from ceg_jax.ceg.relations import events_for, names_of, refuse_doubtful_order
 from ceg_jax.data.records import Relation, Story
 from ceg_jax.data.sentences import text_key
 from ceg_jax.errors import UserError
-
-if TYPE_CHECKING:
-    pass
 
 Events = tuple[str | None, ...]
 

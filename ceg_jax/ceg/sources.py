@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+from typing import cast
 
 from ceg_jax.ceg.config import ModelConfig
 from ceg_jax.ceg.family import CegFamily, load_ceg
@@ -13,6 +14,7 @@ from ceg_jax.data.preview import announce, counted
 from ceg_jax.data.records import Relation, Story
 from ceg_jax.data.stories import StorySource
 from ceg_jax.errors import UserError
+from ceg_jax.family.registry import family_named
 from ceg_jax.nn.bart import BartConfig
 from ceg_jax.settings import DataSettings, Settings
 from ceg_jax.storage.hub import locate_model
@@ -91,7 +93,8 @@ def joint_spec(settings: Settings, relations: tuple[Relation, ...], provenance: 
         bart.with_dropout(settings.model.dropout), options.memory, method=options.method, compute=compute
     )
     kept = keep_types(relations, options.relation_types)
-    return CegFamily(config, tokenizer, kept if config.writes_events else (), relations, provenance)
+    family = cast(type[CegFamily], family_named(settings.model.family))  # it may be a user's subclass
+    return family(config, tokenizer, kept if config.writes_events else (), relations, provenance)
 
 
 def takes_pretrained_decoder(settings: Settings, start: CegFamily) -> bool:

@@ -130,7 +130,7 @@ def _save(
 
 
 def _skipped(args: argparse.Namespace, spec: "Family", stories: Sequence[Story], events: str) -> dict[int, str]:
-    """Returns why each is too long, by its place."""
+    """Returns why each skipped story is too long, by its place."""
     from ceg_jax.ceg.family import with_events
     from ceg_jax.family.generation import check_contexts, overlong_stories
 

@@ -178,7 +178,7 @@ def _layout(lines: Sequence[tuple[int, str]], path: Place) -> _Layout:
     """Finds the layout by where ConceptNet's relations stand, and by the header if there is one."""
 
     def relations(delimiter: str) -> list[tuple[int, int]]:
-        """Returns the row and the column of each."""
+        """Returns the row and the column of each relation."""
         return [(number, column) for number, line in lines for column in _relation_columns(line, delimiter)]
 
     delimiter = max(_DELIMITERS, key=lambda delimiter: len(dict(relations(delimiter))))

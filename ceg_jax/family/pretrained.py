@@ -61,7 +61,7 @@ def _config(name: str) -> dict[str, Any]:
 
 
 def _weights_files(name: str) -> list[Place]:
-    """Returns those that transformers would read. A folder may hold others, such as a second model's."""
+    """Returns the files that transformers would read. A folder may hold others, such as a second model's."""
     named = _config(name).get("transformers_weights")
     choices = (str(named),) if named else _WEIGHTS
     lacking = (

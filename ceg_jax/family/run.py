@@ -54,7 +54,7 @@ class DecodingWork:
 
 
 class Run(ABC):
-    """It reads each input when that is first needed. `check` reads them all, except the weights."""
+    """A run reads each input when that is first needed. `check` reads them all, except the weights."""
 
     def __init__(self, settings: Settings, source: StorySource) -> None:
         self.settings, self.source = settings, source

@@ -31,6 +31,11 @@ class _FamilyDefault(FieldReference):
         super().set(value, type_safe)
         self.is_assigned = True
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_FamilyDefault":
+        copied = _FamilyDefault(self.get())
+        copied.is_assigned = self.is_assigned
+        return copied
+
 
 @public
 def default_config(family: str = "ceg") -> ConfigDict:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ceg_jax import storage
 from ceg_jax.baselines.run import BaselineRun
+from ceg_jax.baselines.simple import SimpleFamily
 from ceg_jax.ceg.family import CegFamily
 from ceg_jax.ceg.stages import CegRun
 from ceg_jax.data.formats import SPLITS
@@ -96,7 +97,10 @@ def open_run(settings: Settings, *, estimate: bool = False) -> Run:
 
 
 def run_type(family: str) -> type[Run]:
-    return CegRun if issubclass(family_named(family), CegFamily) else BaselineRun
+    for kind, run in ((CegFamily, CegRun), (SimpleFamily, BaselineRun)):
+        if issubclass(family_named(family), kind):
+            return run
+    raise UserError(f"{family} is not a subclass of ceg_jax.SimpleFamily.")
 
 
 def _as_begun(settings: Settings, version: int) -> Settings:

@@ -184,7 +184,7 @@ def checkpoint_steps(folder: Place) -> list[int]:
 
 
 def earlier_runs(stage: Place) -> list[dict[str, Any]]:
-    """Returns those that a stage extends, oldest first: the `steps`, `log` and changeable `settings` of each."""
+    """Lists the runs that a stage extends, oldest first: the `steps`, `log` and changeable `settings` of each."""
     return storage.read_json(stage / EXTENDS, list) if storage.exists(stage / EXTENDS) else []
 
 

@@ -77,10 +77,10 @@ def test_events_that_were_cut_off_are_read_as_they_were_written(model):
 def test_shuffled_events_are_another_storys(model, stories):
     found = generate(model, stories, "shuffled")
     firsts = [story.events[0] for story in tiny.STORIES]
-    lenders = [firsts.index(prediction.events[0]) for prediction in found]
-    assert sorted(lenders) == [0, 1, 2, 3] and all(lender != own for own, lender in enumerate(lenders))
-    for prediction, lender in zip(found, lenders, strict=True):
-        assert prediction.events == (tiny.STORIES[lender].events * 3)[: 3 * len(prediction.story)]
+    donors = [firsts.index(prediction.events[0]) for prediction in found]
+    assert sorted(donors) == [0, 1, 2, 3] and all(donor != own for own, donor in enumerate(donors))
+    for prediction, donor in zip(found, donors, strict=True):
+        assert prediction.events == (tiny.STORIES[donor].events * 3)[: 3 * len(prediction.story)]
     assert generate(model, stories, "shuffled", seed=3) != found
 
 

@@ -27,7 +27,7 @@ def iega_nats(spec, p, story):
     tokenizer, words, width = spec.tokenizer, p["embedding"], spec.options.width
 
     def graph_vector(word):
-        triples = [triple for triple in spec.graph["triples"] if triple[0] == tokenizer.id_of_word(lemma(word))]
+        triples = [triple for triple in spec.conceptnet["triples"] if triple[0] == tokenizer.id_of_word(lemma(word))]
         ends = np.array([np.concatenate([words[head], words[tail]]) for head, _, tail in triples])
         scores = [
             dense(p["of_relation"], p["relations"][t[1]]) @ np.tanh(dense(p["of_ends"], e))

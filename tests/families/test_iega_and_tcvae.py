@@ -36,7 +36,7 @@ def test_iegas_losses_are_its_equations_and_depend_on_its_triples(iega):
     assert {name: float(term.sum) for name, term in terms.items()} == pytest.approx(expected, rel=1e-5)
     assert small.likelihood_of(spec, params) == pytest.approx(expected["ending"], rel=1e-5)
 
-    triples = spec.graph["triples"].copy()
+    triples = spec.conceptnet["triples"].copy()
     triples[:, 2] = np.roll(triples[:, 2], 1)
     shuffled = loss(params, small.batch_of(dataclasses.replace(spec, graph={"triples": triples})), None)
     assert shuffled["ending"].sum != pytest.approx(expected["ending"], rel=1e-4)

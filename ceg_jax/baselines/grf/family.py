@@ -165,11 +165,11 @@ class GrfFamily(Gpt2Family):
     def _subgraphs(self, stories: Sequence[Story]) -> Subgraph:
         texts = ((" ".join(story.context), story.ending or "") for story in stories)
         concepts = [Concepts(*(concepts_in(text, self._concepts) for text in pair)) for pair in texts]
-        return subgraphs(self.graph, concepts, self.options.hops)
+        return subgraphs(self.conceptnet, concepts, self.options.hops)
 
     @functools.cached_property
     def _concepts(self) -> dict[str, int]:
-        return words_of(self.graph["concepts"].tolist(), self.tokenizer)
+        return words_of(self.conceptnet["concepts"].tolist(), self.tokenizer)
 
     def cpu_micro_batch(self, examples: Pairs) -> int:
         tokens = tokens_of(examples.contexts.lengths(), examples.endings.lengths())

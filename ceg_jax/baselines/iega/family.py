@@ -135,7 +135,10 @@ class IegaFamily(VectorFamily):
 
     @functools.cached_property
     def _triples(self) -> np.ndarray:
-        triples, table = self.graph["triples"], np.full((len(self.tokenizer), TRIPLES_A_WORD, 2), NOTHING, np.int32)
+        triples, table = (
+            self.conceptnet["triples"],
+            np.full((len(self.tokenizer), TRIPLES_A_WORD, 2), NOTHING, np.int32),
+        )
         table[triples[:, 0], ranks_among_equals(triples[:, 0])] = triples[:, 1:]
         return table
 

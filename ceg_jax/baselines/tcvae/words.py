@@ -57,6 +57,6 @@ class CaselessTokenizer(WordTokenizer):
 
 
 def start_with_capitals(texts: Iterable[str]) -> bool:
-    """Tells whether most of the texts do."""
+    """Tells whether most of the texts start with a capital."""
     letters = [found[0] for found in map(_FIRST_LETTER.search, texts) if found]
     return sum(map(str.isupper, letters)) >= sum(map(str.islower, letters))

@@ -96,6 +96,7 @@ class ByteTokenizer(Tokenizer):
         super().__init__(backend)
         added = backend.get_added_tokens_decoder().values()
         self.added = tuple(token.content for token in added if not token.special)
+        self.has_a_byte_in_each_token = backend.normalizer is None and not (self.added and self.adds_prefix_space)
         if backend.normalizer is not None or self.added:
             self._piece = _WHOLE_TEXT
 

@@ -174,6 +174,19 @@ class Preprocessor:
         bart = self.config.bart
         return tokenise(texts, self.tokenizer, bart.max_position_embeddings, vocab_size=bart.vocab_size)
 
+    def may_not_fit(self, stories: Iterable[Story]) -> Iterator[Story]:
+        """Leaves out the stories whose bytes show that they and their prompts fit, so that few need tokenising."""
+        bart, tokenizer = self.config.bart, self.tokenizer
+        if not tokenizer.has_a_byte_in_each_token or max(tokenizer.vocabulary().values()) >= bart.vocab_size:
+            yield from stories
+            return
+        prompt = max((len(relation.prompt.encode()) for relation in self.relations), default=0)
+        for story in stories:
+            # Each sentence may gain a space and an end token, and a sequence two start tokens.
+            whole = sum(len(text.encode(errors="replace")) + 2 for text in (*story.context, story.ending or ""))
+            if whole + prompt + len(START) > bart.max_position_embeddings:
+                yield story
+
     def check_fit(self, texts: Iterable[Text]) -> None:
         """Refuses what overruns the position table or the embedding now, not hours into a run."""
         remaining = iter(texts)

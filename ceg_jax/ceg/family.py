@@ -125,7 +125,8 @@ class CegFamily(Family):
     def check(self, stories: Sequence[Story]) -> None:
         if self.config.teacher:
             raise UserError("This model is a teacher: it writes events, not endings. A run's joint model is in model/.")
-        self.preprocessor.check_fit(replace(self.preprocessor.for_generation(s), ending=s.ending) for s in stories)
+        long = self.preprocessor.may_not_fit(stories)
+        self.preprocessor.check_fit(replace(self.preprocessor.for_generation(s), ending=s.ending) for s in long)
 
     def writer(self, devices: Devices, options: DecodeOptions, batch_size: int) -> CegWriter:
         return CegWriter(self.preprocessor, devices, options, batch_size)

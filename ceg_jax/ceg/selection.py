@@ -37,7 +37,7 @@ def with_bias(states: States, bias: Array) -> States:
 
 
 def _scores_and_ranks(pack: States, scorer: Array) -> tuple[Array, Array]:
-    """Returns scores and ranks by the event's number. The best of a story has rank 0, and a tie goes to the earlier event."""
+    """Returns scores and ranks by event. The best of a story has rank 0, and a tie goes to the earlier event."""
     events, most = pack.layout.segment_ids.ravel(), pack.layout.segment_ids.size
     stories = jnp.maximum(jax.ops.segment_max(pack.layout.stories.ravel(), events, most), NOTHING)
     means = _group_means(pack.vectors.reshape(most, -1).astype(jnp.float32), events)

@@ -209,7 +209,8 @@ class CegRun(Run):
         joint.check(self.all_stories)
         if self.teacher:
             preprocessor = self.teacher.preprocessor
-            preprocessor.check_fit(map(preprocessor.for_labelling, itertools.chain(*self._to_label.values())))
+            long = preprocessor.may_not_fit(itertools.chain(*self._to_label.values()))
+            preprocessor.check_fit(map(preprocessor.for_labelling, long))
             preprocessor.check_fit(map(preprocessor.for_knowledge, knowledge))
 
     @cached_property

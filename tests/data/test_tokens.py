@@ -5,8 +5,10 @@ import json
 
 import pytest
 import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
 
-from ceg_jax.ceg.examples import EOS, BartTokenizer
+from ceg_jax.ceg.examples import EOS, BartTokenizer, Text
 from ceg_jax.data.records import Story
 from ceg_jax.errors import UserError
 from ceg_jax.family.saved import load_spec, save_model
@@ -98,3 +100,19 @@ def test_only_the_release_leaves_out_the_start_token_and_cleans_up_spaces(releas
     [sentence] = spec.tokenizer.encode(story.context)
     assert spec.examples([story]).contexts[0].tolist() == [*opening, *sentence, 2]
     assert spec.tokenizer.decode(spec.tokenizer.encode(["wrote 'hi' ."])) == [decoded]
+
+
+SMALL_TABLES = [tiny.spec(teacher=True).preprocessor, tiny.spec("none", max_position_embeddings=24).preprocessor]
+
+
+@given(st.lists(st.text("az.é\U0001f600 ", min_size=1, max_size=14), min_size=2, max_size=4))
+def test_a_story_that_is_passed_over_as_short_does_fit(sentences):
+    story = Story(tuple(sentences[:-1]), sentences[-1])
+    for preprocessor in SMALL_TABLES:
+        if not list(preprocessor.may_not_fit([story])):
+            preprocessor.check_fit([preprocessor.for_labelling(story), Text(story.context, (), story.ending, "")])
+
+
+def test_only_long_stories_are_tokenised_to_check_them():
+    short, long = Story(("Al ran.",), "Yes."), Story(("\U0001f600" * 16,), "Yes.")
+    assert list(SMALL_TABLES[0].may_not_fit([short, long])) == [long]

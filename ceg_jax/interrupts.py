@@ -18,7 +18,7 @@ def stop_requested() -> bool:
 
 @contextmanager
 def deferring_interrupts() -> Iterator[None]:
-    """A second Ctrl-C stops at once."""
+    """A second Ctrl-C saves nothing more, and waits only for a checkpoint that is being written."""
 
     def request(number: int, _: object) -> None:
         if number == signal.SIGINT and _requested.is_set():

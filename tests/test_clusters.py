@@ -51,8 +51,10 @@ def launch(monkeypatch):
         (2, {}, [2, 3], "2,3"),
         (16, {"CUDA_VISIBLE_DEVICES": "0"}, None, "all"),
         (8, {"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_GPUS_PER_TASK": 2}, None, "all"),
+        (8, {"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_TRES_PER_TASK": "cpu=4,gres/gpu:h100=2"}, None, "all"),
+        (8, {"SLURM_GPUS_PER_TASK": "a100:2"}, None, "6,7"),
     ],
-    ids=["one a node", "one a GPU", "by hand", "--gpus-per-task=1", "--gpus-per-task=2"],
+    ids=["one a node", "one a GPU", "by hand", "--gpus-per-task=1", "--gpus-per-task=2", "as TRES", "--gpu-bind=none"],
 )
 def test_a_slurm_task_takes_the_gpus_that_are_its_own(launch, tasks, more, flag, expected):
     environment = SLURM | {"SLURM_NTASKS": tasks, "SLURM_LOCALID": 3} | more
@@ -64,6 +66,18 @@ def test_a_rank_of_open_mpi_5_takes_one_gpu_and_needs_only_the_coordinator(launc
     with pytest.raises(UserError, match="Give --coordinator=HOST:PORT"):
         launch(MPI | around)
     assert launch(MPI | around, coordinator="127.0.0.1:1234") == (11, 16, "3")
+
+
+def test_a_rank_that_was_given_gpus_of_its_own_takes_them_all(launch):
+    assert launch(MPI | {"CUDA_VISIBLE_DEVICES": "6,7"}, coordinator="127.0.0.1:1234") == (11, 16, "all")
+
+
+@pytest.mark.parametrize("command", [["check"], ["train", "--config=joint"]])
+def test_a_pod_needs_the_flag_before_any_work(ceg, monkeypatch, tmp_path, command):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    status, _, error = ceg(*command)
+    assert status == 2 and "Add --distributed" in error and not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(("folder", "is_local"), [("gs://b/compiled", False), ("/compiled", True)])

@@ -50,6 +50,10 @@ class Tokenizer(ABC):
         return self._backend.get_vocab()
 
     @functools.cached_property
+    def largest_id(self) -> int:
+        return max(self.vocabulary().values())
+
+    @functools.cached_property
     def checksum(self) -> int:
         return zlib.crc32(json.dumps(self.vocabulary(), sort_keys=True).encode())
 

@@ -177,7 +177,7 @@ class Preprocessor:
     def may_not_fit(self, stories: Iterable[Story]) -> Iterator[Story]:
         """Leaves out the stories whose bytes show that they and their prompts fit, so that few need tokenising."""
         bart, tokenizer = self.config.bart, self.tokenizer
-        if not tokenizer.has_a_byte_in_each_token or max(tokenizer.vocabulary().values()) >= bart.vocab_size:
+        if not tokenizer.has_a_byte_in_each_token or tokenizer.largest_id >= bart.vocab_size:
             yield from stories
             return
         prompt = max((len(relation.prompt.encode()) for relation in self.relations), default=0)

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=locate, default="ceg-check.txt", metavar="FILE", help="(%(default)s)")
     add_cluster_flags(parser)
     parser.epilog = (
-        "It downloads nothing, and takes a few minutes. On a pod, run it on every host: each checks its own chips."
+        "It downloads nothing, and takes a few minutes. With --distributed, each host checks its own devices."
     )
 
 
@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(f"{args.output} is a folder. --output takes the name of a file.")
     if "cpu" not in (platforms := os.environ.get("JAX_PLATFORMS") or "cpu"):
         os.environ["JAX_PLATFORMS"] = f"{platforms},cpu"  # the first stays the default
-    start_jax(args)
+    start_jax(args, saves=True)
 
     import jax
 

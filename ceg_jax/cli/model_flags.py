@@ -87,7 +87,8 @@ def device_ids(text: str) -> list[int]:
     return [int(number) for number in text.split(",")]
 
 
-def start_jax(args: argparse.Namespace) -> None:
+def start_jax(args: argparse.Namespace, *, saves: bool = False) -> None:
+    """`saves` is for a command that writes checkpoints, which orbax does on a pod only if its hosts have joined."""
     from ceg_jax.devices import hosts, runtime
     from ceg_jax.devices.cluster import Cluster
 
@@ -97,5 +98,7 @@ def start_jax(args: argparse.Namespace) -> None:
         cluster.join()
     elif cluster != Cluster():
         raise UserError("--coordinator, --num_processes, --process_id and --local_device_ids need --distributed.")
+    elif saves and hosts.count() > 1:
+        raise UserError("This machine is one host of several. Add --distributed, and run the command on each.")
     if not hosts.is_lead():
         logging.getLogger("ceg_jax").setLevel(logging.ERROR)

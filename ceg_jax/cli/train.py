@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         settings, (file, variant) = load_settings(args.config, overrides), split_name(args.config)
         folder = RunFolder.at(args.workdir or f"runs/{file.stem}{variant and f'-{variant}'}")
-    start_jax(args)
+    start_jax(args, saves=True)
 
     from ceg_jax.devices import hosts
     from ceg_jax.interrupts import Stopped

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 import socket
 import tempfile
@@ -58,17 +59,20 @@ def _launchers_devices() -> list[int] | None:
 
     JAX gives a task the GPU that has its number on the node, whether or not the task can see it.
     """
-    environment = os.environ
+    environment, seen = os.environ, len(nvidia.visible_gpus())
     if environment.get("JAX_LOCAL_DEVICE_IDS"):
         return None
-    sees_one = len(nvidia.visible_gpus()) == 1
     if "OMPI_COMM_WORLD_LOCAL_SIZE" in environment:  # before Slurm, whose variables describe mpirun's helpers
-        is_alone = environment["OMPI_COMM_WORLD_LOCAL_SIZE"] == "1"
-        return [] if is_alone or sees_one else [int(environment["OMPI_COMM_WORLD_LOCAL_RANK"])]
+        ranks = int(environment["OMPI_COMM_WORLD_LOCAL_SIZE"])
+        return [int(environment["OMPI_COMM_WORLD_LOCAL_RANK"])] if 1 < ranks <= seen else []
     tasks = environment.get("SLURM_NTASKS")
-    is_alone = tasks is not None and tasks == environment.get("SLURM_STEP_NUM_NODES")
-    has_its_own = "SLURM_GPUS_PER_TASK" in environment or "gpu" in environment.get("SLURM_TRES_PER_TASK", "")
-    return [] if is_alone or has_its_own or sees_one else None
+    if seen == 1 or (tasks is not None and tasks == environment.get("SLURM_STEP_NUM_NODES")):
+        return []
+    granted = f"gpu:{environment.get('SLURM_GPUS_PER_TASK', '')},{environment.get('SLURM_TRES_PER_TASK', '')}"
+    if found := re.search(r"gpu(?::[^,=]*)?[:=](\d+)(?:,|$)", granted):  # such as gpu:2 or gres/gpu:h100=2
+        each, number = int(found[1]), int(environment.get("SLURM_LOCALID", 0))
+        return [] if seen <= each else list(range(number * each, (number + 1) * each))  # under --gpu-bind=none
+    return None
 
 
 def _keep_only_a_shared_cache() -> None:

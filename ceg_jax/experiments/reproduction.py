@@ -53,8 +53,10 @@ def plan_reproduction(
     if unknown := [name for name in systems if name not in PAPER["systems"]]:
         raise UserError(f"There is no system {unknown[0]!r}. Choose from {', '.join(PAPER['systems'])}.")
     variants = variants_of(preset) if preset else []
-    if preset and (split_name(preset)[1] or not PAPER["systems"].keys() & set(variants)):
-        raise UserError(f"{preset} has no variant for any of the paper's systems. Try gpu_80gb, gpu_40gb or tpu.")
+    # These share their labels and a table, so they must share a recipe.
+    ablations = [name for name in systems if PAPER["systems"][name]["config"] == PAPER["systems"]["ceg"]["config"]]
+    if preset and (lacking := [name for name in ablations if name not in variants or split_name(preset)[1]]):
+        raise UserError(f"{preset} has no variant {lacking[0]}. Try gpu_80gb, gpu_40gb or tpu.")
     works: dict[Place, Work] = {}
     for name in systems:
         title, config = (PAPER["systems"][name][key] for key in ("title", "config"))

@@ -41,7 +41,7 @@ class Machine:
                 raise UserError(f"A slice of several hosts has {TPUS_A_HOST} chips on each, so it cannot have {count}.")
             hosts = 1 if count <= tpu.most_on_one_host else count // TPUS_A_HOST
             return cls(tpu.kind, count, hosts, int(tpu.memory_bytes), tpu.rates, [])
-        gpu, fraction = GPUS[name], _memory_fraction()
+        gpu, fraction = GPUS[name], memory_fraction()
         each = max(size for size in range(1, GPUS_A_HOST + 1) if count % size == 0)
         with gpu_compiler.loading():
             topology = topologies.get_topology_desc(
@@ -72,7 +72,7 @@ class Machine:
         return AbstractMesh((count // fsdp, fsdp), sharding.AXES, (AxisType.Auto,) * 2, abstract_device=chip)
 
 
-def _memory_fraction() -> float:
+def memory_fraction() -> float:
     text = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get(MEMORY_FRACTION)
     try:
         return float(text or DEFAULT_MEMORY_FRACTION)

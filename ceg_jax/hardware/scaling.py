@@ -6,7 +6,6 @@ import dataclasses
 import itertools
 import logging
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +18,7 @@ from ceg_jax.data.tables import read_table
 from ceg_jax.evaluation.conditions import checked
 from ceg_jax.evaluation.tables import render_table
 from ceg_jax.family.run import Run
-from ceg_jax.hardware.machine import MEMORY_FRACTION, Machine
+from ceg_jax.hardware.machine import Machine, memory_fraction
 from ceg_jax.hardware.plan import plan_stages
 from ceg_jax.hardware.plan_report import duration
 from ceg_jax.settings import Settings
@@ -63,14 +62,14 @@ def at_batch_size(settings: Settings, batch_size: int) -> Settings:
 def plan_points(
     run: Run, machines: Sequence[Machine], batch_sizes: Sequence[int], folder: Place | None, work: dict[str, Any]
 ) -> list[Point]:
-    """Writes the table after each point. It keeps the table's earlier points of the same run, and plans none again."""
-    versions = __version__, jax.__version__, os.environ.get(MEMORY_FRACTION)
+    """Writes the table after each point. It keeps the table's earlier points, and plans none of them again."""
+    versions = __version__, jax.__version__, memory_fraction()
     identity = "run " + fingerprint([versions, run.settings.flat(), run.fingerprints()])
-    stored = [point for point in (_read_points(folder / TABLE) if folder else ()) if point.estimate_of == identity]
-    known = {(point.device, point.devices, point.batch_size): point for point in stored}
+    stored = _read_points(folder / TABLE) if folder else []
+    known = {(point.estimate_of, point.device, point.devices, point.batch_size): point for point in stored}
     sizes, points = list(itertools.product(machines, batch_sizes)), []
     for number, (machine, batch_size) in enumerate(sizes, 1):
-        key = machine.kind, machine.count, batch_size
+        key = identity, machine.kind, machine.count, batch_size
         note = ", which is planned already" if key in known else ""
         log.info(f"Size {number} of {len(sizes)}: {machine.count} x {machine.kind} at a batch of {batch_size}{note}.")
         if key not in known:

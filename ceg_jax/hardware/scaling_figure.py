@@ -19,7 +19,10 @@ Curves = dict[str, dict[int, float]]  # by label, then by the number of devices
 def curves_of(tables: Iterable[Place], column: str) -> Curves:
     """Returns a column at each fixed batch, and at each fixed batch a device. Repeats give their median."""
     fixed, shared = (defaultdict[str, dict[int, list[float]]](lambda: defaultdict(list)) for _ in range(2))
-    for row in (row for table in tables for row in read_table(table, (*SETTINGS, column)) if row[column]):
+    rows = [row for table in tables for row in read_table(table, (*SETTINGS, column)) if row[column]]
+    planned = list(dict.fromkeys(row["estimate_of"] for row in rows if "estimate_of" in row))
+    kinds = {run: f" (estimate {n})" if len(planned) > 1 else " (estimate)" for n, run in enumerate(planned, 1)}
+    for row in rows:
         try:
             value = float(row[column].replace(",", "."))  # it is written with no thousands separator
         except ValueError:
@@ -28,7 +31,7 @@ def curves_of(tables: Iterable[Place], column: str) -> Curves:
         model = f"{row['device']}, {row['size']}, {row['dtype']}, fsdp {row['fsdp']}"
         model += ", remat" * (row["remat"].lower() == "true")
         model += f", micro {row['micro_batch_size']}" * bool(whole_number(row, "micro_batch_size"))
-        kind = " (estimate)" if "estimate_of" in row else ""
+        kind = kinds[row["estimate_of"]] if "estimate_of" in row else ""
         fixed[f"{model}, {batch_size} a step{kind}"][devices].append(value)
         shared[f"{model}, {batch_size / devices:g} a device{kind}"][devices].append(value)
     several = {label: points for label, points in (fixed | shared).items() if len(points) > 1}
@@ -49,7 +52,7 @@ def draw_scaling(tables: Sequence[Place], output: Place) -> None:
     time, share, bytes_ = panels = figure.subplots(1, 3)
     counts = sorted({count for points in speeds.values() for count in points})
     for number, (label, own) in enumerate(speeds.items()):
-        style = {"color": f"C{number}", "marker": "o", "linestyle": "--" if label.endswith("(estimate)") else "-"}
+        style = {"color": f"C{number}", "marker": "o", "linestyle": "--" if "(estimate" in label else "-"}
         time.plot(list(own), [1000 / speed for speed in own.values()], label=label.replace("$", r"\$"), **style)
         share.plot(list(own), list(efficiency(own).values()), **style)
         bytes_.plot(list(memory.get(label, {})), list(memory.get(label, {}).values()), **style)

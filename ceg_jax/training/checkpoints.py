@@ -82,6 +82,8 @@ class Checkpoints:
 
     def close(self) -> None:
         """Lets a save in the background finish, when training ends with an error of its own."""
+        if self._writing and not self._writing.done():
+            log.info("Waiting for a checkpoint that is being written to %s.", self._folder)
         self._thread.shutdown()
 
     def restore(self, abstract: TrainState) -> TrainState | None:

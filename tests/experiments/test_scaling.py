@@ -41,7 +41,7 @@ def test_several_sizes_give_a_table_and_a_figure_and_none_is_planned_twice(ceg, 
     more, _, log = plan("--devices=1,2", "--batch_sizes=4")
     assert more[:2] == rows and len(more) == 3 and log.count("planned already") == 1
     other, _, log = plan("--devices=1,2", **{"model.remat": True})
-    assert [row["remat"] for row in other] == ["True"] * 2 and "planned already" not in log
+    assert other[:3] == more and [row["remat"] for row in other[3:]] == ["True"] * 2 and "planned already" not in log
 
 
 @pytest.mark.parametrize("preset", ["gpu_80gb", "gpu_40gb", "tpu"])
@@ -57,5 +57,5 @@ def test_a_machines_config_has_the_ablations_and_the_fast_recipe(ceg, preset):
 def test_a_reproduction_takes_a_machines_config_for_ceg_and_leaves_the_baselines_their_own(tmp_path):
     works = plan_reproduction(["ceg", "no_emotion", "gpt2"], 1, {}, tmp_path, "tpu")
     assert [work.launches[0].config for work in works] == ["tpu:ceg", "tpu:ceg", "tpu:no_emotion", "gpt2:gpt2"]
-    with pytest.raises(UserError, match="no variant for any"):
-        plan_reproduction(["ceg"], 1, {}, tmp_path, "quickstart")
+    with pytest.raises(UserError, match="fast has no variant no_emotion"):
+        plan_reproduction(["ceg", "no_emotion"], 1, {}, tmp_path, "fast")

@@ -40,11 +40,9 @@ class StagePlan:
     advice: str  # empty if it fits
 
 
-def plan_stages(
-    run: Run, machine: Machine, wanted: Sequence[str], work: dict[str, Any] | None = None
-) -> Iterator[StagePlan]:
-    """Yields those of the wanted stages that the run has. `work` keeps the tokenised examples for another call."""
-    planner = _Planner(run, machine, {} if work is None else work)
+def plan_stages(run: Run, machine: Machine, wanted: Sequence[str], work: dict[Any, Any]) -> Iterator[StagePlan]:
+    """Yields those of the wanted stages that the run has. `work` keeps examples and plans for later calls on it."""
+    planner = _Planner(run, machine, work)
     skipped = {name: reason for name in wanted if isinstance(reason := planner.work(name), str)}
     if skipped:
         reasons = " ".join(f"No {name} stage: {reason}." for name, reason in skipped.items())
@@ -52,12 +50,15 @@ def plan_stages(
             raise UserError(f"There is nothing to plan. {reasons}")
         log.info(reasons)
     for name in wanted:
-        if name not in skipped:
+        size = name, machine.count, run.settings.joint.batch_size
+        if name not in skipped and size not in work:
             log.info("%s the %s stage's programs.", "Compiling" if machine.devices else "Tracing", name)
             key = f"{name}.micro_batch_size" if isinstance(planner.work(name), TrainingWork) else "decode.batch_size"
             with sharding.explaining_out_of_memory(f"The {name} stage does not compile. Lower {key}."):
                 cost, disk_bytes = planner.cost(name)
-            yield StagePlan(name, cost, disk_bytes, advice(key, cost, machine, run.settings))
+            work[size] = StagePlan(name, cost, disk_bytes, advice(key, cost, machine, run.settings))
+        if name not in skipped:
+            yield work[size]
 
 
 def advice(key: str, cost: Cost, machine: Machine, settings: Settings) -> str:

@@ -45,7 +45,7 @@ def main() -> None:
         _report(f"Reading {len(graph.triples):,} edges", start)
 
         start = time.perf_counter()
-        spec = GrfFamily(GrfFamily.Options(), tokenizer, graph=concept_graph(graph, tokenizer, stories))
+        spec = GrfFamily(GrfFamily.Options(), tokenizer, conceptnet=concept_graph(graph, tokenizer, stories))
         nodes = spec.examples(stories).subgraphs.tokens.lengths().mean()
         _report(f"{len(stories):,} subgraphs, of {nodes:.0f} nodes on average", start)
 

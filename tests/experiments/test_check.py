@@ -130,6 +130,7 @@ sys.exit(main(sys.argv[1:]))
 """
 
 
+@pytest.mark.long
 def test_plans_checks_and_benchmarks_need_no_install_and_no_language_library(world):
     flags = ["plan", "--config=joint", "--device=v5e", *world.settings({"model.memory": "none", "data.knowledge": ""})]
     done = subprocess.run([sys.executable, "-c", BARE, *flags], cwd=ROOT, capture_output=True, text=True)

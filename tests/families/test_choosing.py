@@ -84,6 +84,7 @@ def test_a_mistake_in_a_family_is_named_before_training(ceg, own_family, tmp_pat
     assert status == 2 and MISTAKES[body] in log and not (tmp_path / "run").exists()
 
 
+@pytest.mark.long
 def test_a_scalar_weight_is_saved_as_one(ceg, own_family, tmp_path, monkeypatch):
     body = "def init(self, key): return Bag.init(self, key) | {'temperature': 1.0}"
     assert train_variant(ceg, tmp_path, monkeypatch, body)[0] == 0

@@ -38,7 +38,7 @@ def test_iegas_losses_are_its_equations_and_depend_on_its_triples(iega):
 
     triples = spec.conceptnet["triples"].copy()
     triples[:, 2] = np.roll(triples[:, 2], 1)
-    shuffled = loss(params, small.batch_of(dataclasses.replace(spec, graph={"triples": triples})), None)
+    shuffled = loss(params, small.batch_of(dataclasses.replace(spec, conceptnet={"triples": triples})), None)
     assert shuffled["ending"].sum != pytest.approx(expected["ending"], rel=1e-4)
 
 
@@ -123,7 +123,10 @@ def test_the_embedding_starts_from_word_vectors(world, tmp_path, config):
 def test_ones_own_stories_need_a_graph_and_the_samples_do_not(ceg, world, tmp_path):
     with pytest.raises(UserError, match=r"Set data\.graph"):
         small.spec_of("iega", world, {"data.graph": ""})
-    assert len(small.spec_of("iega", world, SIZES | {"data.graph": "", "data.stories": "sample"}).graph["triples"]) > 20
+    assert (
+        len(small.spec_of("iega", world, SIZES | {"data.graph": "", "data.stories": "sample"}).conceptnet["triples"])
+        > 20
+    )
     assert load_settings("joint", {"data.graph": "x"}).unread == load_settings("gpt2", {"data.graph": "x"}).unread != ()
 
 

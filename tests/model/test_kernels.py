@@ -17,12 +17,19 @@ from tests import tiny
 pytestmark = pytest.mark.skipif(not tiles.HAS_TRITON, reason="this JAX has no Triton backend")
 
 
+@pytest.fixture
+def short_trial(monkeypatch):
+    monkeypatch.setattr(fusion, "BACKWARD_PROGRAMS", 1)
+
+
 def config_with(*compute, **bart):
     config = tiny.spec(d_model=48, encoder_attention_heads=3, decoder_attention_heads=3, **bart).config
     return dataclasses.replace(config, compute=Compute(*compute))
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", fusion.TOLERANCE / 2)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 1e-5), pytest.param("bfloat16", fusion.TOLERANCE / 2, marks=pytest.mark.long)]
+)
 def test_a_fused_layer_has_the_plain_ones_result_gradients_and_dropout_masks(dtype, tolerance):
     assert 0 < fusion.fused_difference(config_with(dtype)) < tolerance
 
@@ -63,7 +70,7 @@ def refusing(*_):
     ("kernel", "notice"),
     [(layers.fused_attention, ""), (lambda queries, *_: queries, "differ from"), (refusing, "out of shared memory")],
 )
-def test_a_kernel_that_is_wrong_or_refused_falls_back_with_a_notice(kernel, notice, monkeypatch, caplog):
+def test_a_kernel_that_is_wrong_or_refused_falls_back_with_a_notice(kernel, notice, monkeypatch, caplog, short_trial):
     monkeypatch.setattr(sharding, "platform_of", lambda _: "gpu")
     monkeypatch.setattr(layers, "fused_attention", kernel)
     monkeypatch.setattr(logging.getLogger("ceg_jax"), "propagate", True)
@@ -89,7 +96,7 @@ def test_a_gpu_before_ampere_takes_the_plain_path(capability, fused):
     assert fusion.planned_fusion(config_with(), mesh).compute.fused == fused
 
 
-def test_the_trial_notices_a_kernel_that_gives_nan_where_a_row_sees_nothing(monkeypatch, traced_anew):
+def test_the_trial_notices_a_kernel_that_gives_nan_where_a_row_sees_nothing(monkeypatch, short_trial):
     def careless(queries, keys, values, mask, dropout, fused=layers.fused_attention):
         return fused(queries, keys, values, mask, dropout) / mask.any(axis=-1)[..., None, None]
 

@@ -131,6 +131,7 @@ def test_the_teacher_trains_on_a_story_with_200_statements(ceg, world, tmp_path)
     assert second < first
 
 
+@pytest.mark.long
 def test_a_run_on_the_sample_says_so_at_its_start_and_beside_its_scores(ceg, tmp_path):
     tiny.write_bart(tmp_path / "bart", max_position_embeddings=512)
     settings = [f"--config.model.pretrained={tmp_path / 'bart'}", "--config.model.memory=none"]

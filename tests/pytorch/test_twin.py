@@ -13,7 +13,6 @@ from tests import tiny
 pytest.importorskip("transformers")
 
 STORIES = tiny.STORIES[:2]  # the twin needs as many events in each
-RATE = 5e-4  # at twice this, Adam magnifies the first steps' rounding to the size of the tolerance
 FAULTS = {
     "approximate GELU": (layers, "gelu", jax.nn.gelu),
     "LayerNorm epsilon of 1e-6": (layers, "EPSILON", 1e-6),
@@ -28,7 +27,7 @@ FAULTS = {
 
 def weights(spec):
     """Embeddings as small as BART's, so that the LayerNorm's epsilon counts."""
-    params = tiny.params(spec.config)
+    params = tiny.params(spec.config, scale=0.2)  # with larger weights, training magnifies rounding a hundredfold
     return jax.tree.map_with_path(lambda path, x: x / 10 if path[-1].key in ("embedding", "positions") else x, params)
 
 
@@ -36,12 +35,12 @@ def weights(spec):
 def twin(memory):
     sizes = {"decoder_layers": 2 if memory == "none" else 1, "scale_embedding": memory == "text"}
     spec = tiny.spec(memory, release_tokens=memory == "text", **sizes)
-    return spec, ask_twin(spec, weights(spec), STORIES, device="cpu", steps=50, learning_rate=RATE)
+    return spec, ask_twin(spec, weights(spec), STORIES, device="cpu", steps=50, learning_rate=1e-3)
 
 
 def misses(memory, steps):
     spec, theirs = twin(memory)
-    ours = parity.compute(spec, weights(spec), STORIES, steps, RATE)
+    ours = parity.compute(spec, weights(spec), STORIES, steps, 1e-3)
     theirs = parity.Computed(theirs.losses, theirs.logits, theirs.gradients, theirs.step_losses[:steps])
     return [check for check in parity.against_twin(ours, theirs, spec.config) if not check.passed]
 

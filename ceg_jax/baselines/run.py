@@ -1,10 +1,8 @@
 """A run of a baseline, or of a user's own family. It prepares nothing, so the joint stage is its only one."""
 
-import dataclasses
-import functools
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import asdict, replace
+from functools import cached_property, partial
 from typing import Any, cast
 
 import jax
@@ -54,7 +52,7 @@ class BaselineRun(Run):
             raise UserError(f'{name}.loss must return a dict of terms, such as {{"ending": token_loss(...)}}.')
         tokens = jnp.zeros((1, 1, 1), jnp.int32)
         reading = spec.reading([story], spec.pairs([story]).contexts, np.zeros((1, 1), np.int64))
-        jax.eval_shape(functools.partial(ending_log_probs, spec=spec), shapes, reading, tokens, tokens)
+        jax.eval_shape(partial(ending_log_probs, spec=spec), shapes, reading, tokens, tokens)
 
     def initial_params(self, folder: RunFolder, start: Params | None) -> Params:
         return start or self.spec.initial_params(self.settings.seed)
@@ -89,9 +87,7 @@ class BaselineRun(Run):
             raise UserError(f"joint.init is a model of {name_of(type(start))}, and model.family is {name_of(family)}.")
         spec = family(**vars(start) | {"options": settings.options})
         if spec.param_shapes() != start.param_shapes():
-            raise UserError(
-                f"joint.init has other sizes than the model.* keys give: {dataclasses.asdict(start.options)}."
-            )
+            raise UserError(f"joint.init has other sizes than the model.* keys give: {asdict(start.options)}.")
         return spec
 
     def _graph(self, spec: SimpleFamily) -> Arrays:

@@ -1,14 +1,12 @@
 """A run of CEG, in order: train the teacher, label the stories, train plain BART on endings if asked, train jointly."""
 
-import dataclasses
-import functools
 import itertools
 import logging
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import astuple, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -99,7 +97,7 @@ class CegRun(Run):
                 yield line(story, nulls) if split == "train" else [release_line(story)]
 
         for split in waiting:
-            write_lines([files[split]], self.stories[split], generator.batch_size, functools.partial(lines, split))
+            write_lines([files[split]], self.stories[split], generator.batch_size, partial(lines, split))
 
     def _train_on_endings(self, bart: CegFamily, folder: RunFolder) -> None:
         if not hosts.on_lead(lambda: folder.has_joint_work or storage.is_whole(folder.endings / "model")):
@@ -270,7 +268,7 @@ class CegRun(Run):
         rows = ((row.story, row.sentence, [(s.relation, s.event) for s in row.statements]) for row in self.knowledge)
         usual = names_of(self.relations)
         orders = ((n, s.relations) for n, s in enumerate(self.all_stories) if s.relations not in (None, usual))
-        relations = fingerprint([*map(dataclasses.astuple, self.relations), *orders])
+        relations = fingerprint([*map(astuple, self.relations), *orders])
         own = {"data.knowledge": fingerprint(rows), "model.relations": relations}
         return super().fingerprints() | own | model_fingerprints("teacher.model", self.settings.teacher.model)
 

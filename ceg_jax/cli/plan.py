@@ -75,7 +75,8 @@ def run(args: argparse.Namespace) -> None:
         machine.mesh(settings.mesh.fsdp)  # nor should a mesh that cannot be made
     batch_sizes, work = args.batch_sizes or [settings.joint.batch_size], dict[str, Any]()
     with never_silent():
-        run, batch_size = open_run(settings, estimate=True), batch_sizes[0]
+        run = open_run(settings, estimate=True)
+        machine, batch_size = machines[0], batch_sizes[0]
         if len(machines) * len(batch_sizes) > 1:
             points = scaling.plan_points(run, machines, batch_sizes, args.output, work)
             print(scaling.describe_points(points), end="\n\n", flush=True)

@@ -54,10 +54,8 @@ class Machine:
         devices = jax.local_devices()[:count]
         if count and len(devices) < count:
             raise UserError(f"--devices is {count}, and JAX has {len(devices)} here. Name others with --device.")
-        kind, host_share = (
-            devices[0].device_kind,
-            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(devices),
-        )
+        kind = devices[0].device_kind
+        host_share = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(devices)
         known = {gpu.kind: gpu.rates for gpu in GPUS.values()} | {tpu.kind: tpu.rates for tpu in TPUS.values()}
         usable = (devices[0].memory_stats() or {}).get("bytes_limit", host_share)
         return cls(kind, len(devices), 1, usable, known.get(kind) or _measured_rates(compute), devices)

@@ -50,15 +50,16 @@ def plan_stages(run: Run, machine: Machine, wanted: Sequence[str], work: dict[An
             raise UserError(f"There is nothing to plan. {reasons}")
         log.info(reasons)
     for name in wanted:
+        if name in skipped:
+            continue
         size = name, machine.count, run.settings.joint.batch_size
-        if name not in skipped and size not in work:
+        if size not in work:
             log.info("%s the %s stage's programs.", "Compiling" if machine.devices else "Tracing", name)
             key = f"{name}.micro_batch_size" if isinstance(planner.work(name), TrainingWork) else "decode.batch_size"
             with sharding.explaining_out_of_memory(f"The {name} stage does not compile. Lower {key}."):
                 cost, disk_bytes = planner.cost(name)
             work[size] = StagePlan(name, cost, disk_bytes, advice(key, cost, machine, run.settings))
-        if name not in skipped:
-            yield work[size]
+        yield work[size]
 
 
 def advice(key: str, cost: Cost, machine: Machine, settings: Settings) -> str:

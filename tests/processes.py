@@ -1,5 +1,6 @@
 """Commands in real processes, which can send themselves a signal at an exact point."""
 
+import contextlib
 import errno
 import itertools
 import os
@@ -38,11 +39,28 @@ def finish(*processes, status=0):
 
 
 def on_two_hosts(arguments, second_signal_at=None, **options):
+    return finish(*start_two_hosts(arguments, second_signal_at, **options))
+
+
+def kill_two_hosts_in_a_save(arguments, save, **options):
+    """The second dies as it writes its part of this save. The first then waits for it, and is killed once idle."""
+    signal_at = "SIGKILL", "orbax.checkpoint.PyTreeCheckpointHandler.finalize", save
+    lead, second = start_two_hosts(arguments, signal_at, **options)
+    try:
+        finish(second, status=-signal.SIGKILL)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            lead.communicate(timeout=5)
+    finally:
+        lead.kill()
+        lead.communicate()
+
+
+def start_two_hosts(arguments, second_signal_at, **options):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     cluster = [*arguments, "--distributed", f"--coordinator=127.0.0.1:{port}", "--num_processes=2"]
     lead = start([*cluster, "--process_id=0"], **options)
-    return finish(lead, start([*cluster, "--process_id=1"], signal_at=second_signal_at, **options))
+    return lead, start([*cluster, "--process_id=1"], signal_at=second_signal_at, **options)
 
 
 def _run_with_signal(name, function, call, *arguments):

@@ -39,16 +39,22 @@ def is_lead() -> bool:
 
 def on_lead(work: Callable[[], Any]) -> Any:
     """Runs `work` on the lead host alone. Every host waits, and gets its result (as JSON) or its refusal."""
+    return on_each(lambda: work() if is_lead() else None)[0]
+
+
+def on_each(work: Callable[[], Any]) -> list[Any]:
+    """Runs `work` on every host. Every host waits, and gets all the results (as JSON) or the first refusal."""
     if count() == 1:
-        return work()
+        return [work()]
     try:
-        mine = {"result": work() if is_lead() else None}
+        mine = {"result": work()}
     except (UserError, OSError) as error:
         mine = {"error": str(error)}
-    lead = gather(mine)[0]
-    if "error" in lead:
-        raise UserError(lead["error"])
-    return lead["result"]
+    outcomes = gather(mine)
+    for outcome in outcomes:
+        if "error" in outcome:
+            raise UserError(outcome["error"])
+    return [outcome["result"] for outcome in outcomes]
 
 
 def gather(value: Any, kind: Any = Any) -> list[Any]:

@@ -87,6 +87,11 @@ def to_host(tree: Any) -> Any:
     )
 
 
+def copy_to_host(tree: Any) -> Any:
+    """Works as `to_host`, but outlasts a step: a CPU gives views of the buffers that the next step overwrites."""
+    return jax.tree.map(np.array, to_host(tree)) if jax.default_backend() == "cpu" else to_host(tree)
+
+
 def replicate_locally(tree: Any) -> Any:
     """Returns a whole copy on each of this host's devices. With several hosts, all must call this."""
     return jax.device_put(

@@ -101,8 +101,6 @@ class Agreement:
             yield Comparison(f"decoded {name}", float(np.mean(differing)), tolerance)
 
     def checkpoints(self) -> Iterator[Comparison]:
-        if jax.process_index():  # only the first host ever writes one
-            return
         trainer = self._exact
         with tempfile.TemporaryDirectory() as folder:
             checkpoints = Checkpoints(Path(folder))

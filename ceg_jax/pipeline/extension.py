@@ -14,7 +14,14 @@ from ceg_jax.family.saved import WEIGHTS, load_training, weights_fingerprint
 from ceg_jax.pipeline.config import implied_settings, settings_of
 from ceg_jax.settings import Settings, may_change_on_resume
 from ceg_jax.storage import Place
-from ceg_jax.storage.run_folder import EXTENDING_KEYS, EXTENDS, RunFolder, checkpoint_steps, earlier_runs
+from ceg_jax.storage.run_folder import (
+    EXTENDING_KEYS,
+    EXTENDS,
+    RunFolder,
+    checkpoint_parts,
+    checkpoint_steps,
+    earlier_runs,
+)
 from ceg_jax.storage.tensors import read_weights
 from ceg_jax.training.best import BestWeights
 from ceg_jax.training.history import LOG, Line, has_every_step, read_up_to, write_log
@@ -103,7 +110,8 @@ class Extension:
             best = BestWeights(draft / "best", f"dev_{before['joint.select_by']}")
             if line := self._dev_line(lines):
                 best.save(line, read_weights(earlier.model / WEIGHTS))
-        _copy(*(folder.joint / "checkpoints" / str(steps) for folder in (earlier, new)))
+        for part in checkpoint_parts(earlier.joint / "checkpoints")[steps]:
+            _copy(*(folder.joint / "checkpoints" / part for folder in (earlier, new)))
 
     def _dev_line(self, lines: list[Line]) -> Line | None:
         """Returns the dev line of its saved model, if a dev pass chose it."""

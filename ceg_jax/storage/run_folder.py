@@ -1,6 +1,8 @@
 """A run's folder: its layout, its lock, and the record of what it was started with."""
 
+import collections
 import math
+import re
 import shlex
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -18,6 +20,7 @@ STOPS = ("teacher", "labels")  # for --stop_after
 PREPARING, TRAINING = ("teacher", "labelling"), ("endings", "joint", "decoding")  # the stages that a plan counts
 EXTENDS = "extends.json"
 EXTENDING_KEYS = tuple(f"joint.{key}" for key in ("epochs", "max_steps", "learning_rate", "schedule", "warmup_ratio"))
+CHECKPOINT_PART = re.compile(r"(?P<step>\d+)(\.(?P<launch>\w+)\.\d+-of-(?P<hosts>\d+))?")
 RECORDED_PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "numpy")
 
 
@@ -180,7 +183,16 @@ def former_defaults(family: str, version: int) -> dict[str, Any]:
 
 
 def checkpoint_steps(folder: Place) -> list[int]:
-    return sorted(int(name) for name in storage.names(folder) if name.isdecimal() and storage.is_whole(folder / name))
+    return sorted(checkpoint_parts(folder))
+
+
+def checkpoint_parts(folder: Place) -> dict[int, list[str]]:
+    """Names the folders of each whole checkpoint: `STEP`, or from several hosts, `STEP.LAUNCH.K-of-N` for each K."""
+    saves = collections.defaultdict(list)
+    for name in storage.names(folder):
+        if (part := CHECKPOINT_PART.fullmatch(name)) and storage.is_whole(folder / name):
+            saves[int(part["step"]), part["launch"], int(part["hosts"] or 1)].append(name)
+    return {step: names for (step, _, hosts), names in saves.items() if len(names) == hosts}
 
 
 def earlier_runs(stage: Place) -> list[dict[str, Any]]:

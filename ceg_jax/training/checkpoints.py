@@ -1,19 +1,23 @@
 """Saving and restoring the train state. A checkpoint restores on any mesh.
 
-The lead host writes whole arrays, and each host reads them by itself: one that fails leaves none waiting in orbax.
+Each host writes its own shards as an orbax checkpoint of its own, and reads all of them by itself. So one that fails
+leaves none waiting in orbax, and a bucket is reached as for any other file.
 """
 
+import functools
 import glob
 import logging
+import math
 import re
+import secrets
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -24,13 +28,15 @@ from ceg_jax.devices import hosts, runtime, sharding
 from ceg_jax.errors import UserError
 from ceg_jax.storage import Place
 from ceg_jax.storage.claims import TakenOver
-from ceg_jax.storage.run_folder import checkpoint_steps
+from ceg_jax.storage.run_folder import CHECKPOINT_PART, checkpoint_parts, checkpoint_steps
+from ceg_jax.training.shards import Shards, joined, named, own_shards
 from ceg_jax.training.step import TrainState
 
 log = logging.getLogger(__name__)
 logging.getLogger("absl").setLevel(logging.CRITICAL)  # orbax logs each failure at length; we report it once
 
 KEPT = 2
+CHECKSUM = "checksum"
 BYTES_READ_AT_ONCE = 2**28
 SECONDS_BEFORE_RETRIES = (1, 5)
 
@@ -41,17 +47,21 @@ _SYSTEM_FAULT = re.compile(
 
 
 class Checkpoints:
-    """Each is a folder named for its step, which counts only once it has been read back."""
+    """A checkpoint has a part from each host. It counts only once every part has been read back."""
 
     def __init__(self, folder: Place) -> None:
         self._folder = folder
         self._thread = ThreadPoolExecutor(max_workers=1)
-        self._writing: Future[None] | None = None
+        self._writing: list[Future[None]] = []
+        # It keeps this launch's parts apart from any that a killed or displaced one left.
+        self._launch = hosts.on_lead(lambda: secrets.token_hex(4))
         host = jax.process_index()
         alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-        # `save` copies the state when it must, so orbax needs no copy of its own.
+        # The shards are copies already. Format version 1 stored them under JAX's type.
         arrays = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
-        registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, arrays))
+        registry = ocp.type_handlers.create_type_handler_registry(
+            (np.ndarray, arrays), (jax.Array, ocp.type_handlers.ArrayHandler())
+        )
         handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, type_handler_registry=registry)
         self._checkpointer = ocp.Checkpointer(handler, multiprocessing_options=alone)
 
@@ -59,38 +69,40 @@ class Checkpoints:
         return checkpoint_steps(self._folder)
 
     def save(self, step: int, state: TrainState, *, in_background: bool = False) -> None:
-        """In the background, the caller waits only for a copy on the host, and for the save before this one."""
+        """In the background, the caller waits only for a copy of its shards, and for the save before this one."""
         self.wait()
-        for array in filter(sharding.is_local, jax.tree.leaves(state)) if hosts.is_lead() else ():
-            array.copy_to_host_async()
-        whole = jax.tree.map(_for_lead, state)
+        part = f".{self._launch}.{jax.process_index()}-of-{hosts.count()}" if hosts.count() > 1 else ""
+        shards = own_shards({"state": state})
+        prune = functools.partial(self.prune, KEPT, step) if hosts.is_lead() else lambda: None
+        self.write_next(functools.partial(self._write, step, part, shards, prune))
         if not in_background:
-            hosts.on_lead(lambda: self._write(step, whole))
-        elif hosts.is_lead():
-            if jax.default_backend() == "cpu":  # these are views of the buffers that the next step overwrites
-                whole = jax.tree.map(np.array, whole)
-            self._writing = self._thread.submit(self._write, step, whole)
+            self.wait()
+
+    def write_next(self, write: Callable[[], None]) -> None:
+        """Writes something in the background. No later checkpoint is begun unless that succeeds."""
+        futures.wait(self._writing[:-1])  # each holds a copy of some weights
+        self._writing.append(self._thread.submit(write))
 
     def wait(self) -> None:
-        """Waits for a save in the background, and raises its error. With several hosts, all must call this."""
-        writing, self._writing = self._writing, None
-        hosts.on_lead(lambda: writing.result() if writing else None)
+        """Waits for the writes in the background, and raises their error. With several hosts, all must call this."""
+        writing, self._writing = self._writing, []
+        hosts.on_each(lambda: [write.result() for write in writing])
 
     @property
     def has_failed(self) -> bool:
-        return self._writing is not None and self._writing.done() and self._writing.exception() is not None
+        return any(write.done() and write.exception() for write in self._writing)
 
     def close(self) -> None:
         """Lets a save in the background finish, when training ends with an error of its own."""
-        if self._writing and not self._writing.done():
+        if not all(write.done() for write in self._writing):
             log.info("Waiting for a checkpoint that is being written to %s.", self._folder)
         self._thread.shutdown()
 
     def restore(self, abstract: TrainState) -> TrainState | None:
         """Returns the newest checkpoint that is not damaged. Newer ones are set aside, but only once it is restored."""
         causes: dict[int, str] = {}
-        for step in reversed(hosts.on_lead(self.steps)):
-            state, cause, is_damaged = self._fetch(step, abstract)
+        for step, parts in hosts.on_lead(lambda: sorted(checkpoint_parts(self._folder).items(), reverse=True)):
+            state, cause, is_damaged = self._fetch(parts, abstract)
             causes_by_host, damaged_by_host = zip(*hosts.gather((cause, is_damaged)), strict=True)
             if all(damaged_by_host):
                 causes[step] = cause
@@ -99,7 +111,7 @@ class Checkpoints:
                 if cause:
                     where = f", on host {host}" if jax.process_count() > 1 else ""
                     raise UserError(
-                        f"{self._folder / str(step)} could not be read ({cause}{where}). Nothing was changed: once "
+                        f"{self._folder / parts[0]} could not be read ({cause}{where}). Nothing was changed: once "
                         "the cause has passed, the same command continues. If it lasts, remove that folder."
                     )
             placed = jax.block_until_ready(sharding.place(state, jax.tree.map(lambda array: array.sharding, abstract)))
@@ -113,47 +125,57 @@ class Checkpoints:
             )
         return None
 
-    def prune(self, kept: int) -> None:
-        """Also removes what a killed save left."""
-        needed = set(map(str, self.steps()[-kept:]))
+    def prune(self, kept: int, under_way: int | None = None) -> None:
+        """Also removes what a killed save left. Other hosts may still be writing the step that is `under_way`."""
+        needed = {name for _, parts in sorted(checkpoint_parts(self._folder).items())[-kept:] for name in parts}
         for name in set(storage.names(self._folder)) - needed:
-            if name.isdecimal() or name.startswith(storage.DRAFT) or "orbax-checkpoint-tmp" in name:
+            is_ours = (
+                CHECKPOINT_PART.fullmatch(name) or name.startswith(storage.DRAFT) or "orbax-checkpoint-tmp" in name
+            )
+            if is_ours and f"{under_way}.{self._launch}." not in name:
                 storage.remove(self._folder / name)
 
-    def _write(self, step: int, state: TrainState) -> None:
-        if not all(np.isfinite(array).all() for array in jax.tree.leaves(state)):
+    def _write(self, step: int, part: str, shards: Shards, prune: Callable[[], None]) -> None:
+        if not all(np.isfinite(shard).all() for shard in shards.values()):
             raise UserError(
                 f"The {self._folder.parent.name} model diverged: its weights are not finite after step {step}. "
                 f"No checkpoint holds that step. Lower {self._folder.parent.name}.learning_rate."
             )
-        place = self._folder / str(step)
-        checksum = np.array(sum(map(_bit_sum, jax.tree.leaves(state))) % 2**32, np.uint32)
+        place = self._folder / f"{step}{part}"
+        checksum = np.array(sum(map(_bit_sum, shards.values())) % 2**32, np.uint32)
         try:
+            if part:  # the last save may not have been whole yet when this host had done its part
+                prune()
             with storage.new_folder(place) as draft:
                 with _plainly_named(draft) as folder:
-                    self._checkpointer.save(folder, {"state": state, "checksum": checksum}, force=True)
+                    self._checkpointer.save(folder, {**shards, CHECKSUM: checksum}, force=True)
                 runtime.release_freed_memory()
-                for _ in self._read(draft, state):
+                for _ in self._read(draft):
                     pass
         except TakenOver:
             raise
         except Exception as error:  # tensorstore reports a full disk as a ValueError
             with suppress(UserError):
-                self.prune(KEPT)
+                prune()
             raise UserError(
                 f"{place} could not be written ({_cause(error)}). Earlier checkpoints are intact: "
                 "put that right, and run the same command again."
             ) from error
-        self.prune(KEPT)
+        prune()
 
-    def _fetch(self, step: int, like: TrainState) -> tuple[TrainState | None, str, bool]:
+    def _fetch(self, parts: list[str], like: TrainState) -> tuple[TrainState | None, str, bool]:
         """Returns the state; or else the cause, and whether it lay in the files' content at every attempt."""
+
+        def shards() -> Iterator[tuple[str, np.ndarray]]:
+            for part in parts:
+                with storage.on_disk(self._folder / part) as folder:
+                    yield from self._read(folder)
+
         damage = fault = ""
         for pause in (0, *SECONDS_BEFORE_RETRIES):
             time.sleep(pause)
             try:
-                with storage.on_disk(self._folder / str(step)) as folder:
-                    return jax.tree.unflatten(jax.tree.structure(like), list(self._read(folder, like))), "", False
+                return joined(shards(), {"state": like})["state"], "", False
             except Exception as error:  # orbax raises many kinds, by which of its files is hurt
                 if _is_system_fault(error):
                     fault = _cause(error)
@@ -161,41 +183,36 @@ class Checkpoints:
                     damage = _cause(error)
         return None, fault or damage, not fault
 
-    def _read(self, folder: Path, like: TrainState) -> Iterator[np.ndarray]:
-        """Yields the arrays in this host's memory, so that a device that is full is never taken for a damaged file."""
-        # The checksum is leaf 0, as keys are sorted.
-        shapes, tree = jax.tree.flatten({"checksum": np.zeros((), np.uint32), "state": like})
-        shares = np.cumsum([shape.size * shape.dtype.itemsize for shape in shapes]) // BYTES_READ_AT_ONCE
-        as_numpy = jax.tree.unflatten(tree, [ocp.RestoreArgs(restore_type=np.ndarray)] * len(shapes))
+    def _read(self, folder: Path) -> Iterator[tuple[str, np.ndarray]]:
+        """Yields a part's shards in this host's memory, so that a full device is never taken for a damaged file."""
         unexplained = 0
-        for share in np.unique(shares):
-            wanted = jax.tree.unflatten(tree, [0 if own == share else ocp.PLACEHOLDER for own in shares])
-            try:
-                with _plainly_named(folder) as path:
-                    stored = jax.tree.leaves(self._checkpointer.restore(path, item=wanted, restore_args=as_numpy))
-            except Exception:
-                _ignore_abandoned_reads()
-                raise
-            for leaf in np.flatnonzero(shares == share):
-                if stored[leaf].shape != shapes[leaf].shape:
-                    raise ValueError("it holds a model of another size")
-                unexplained += -_bit_sum(stored[leaf]) if leaf else int(stored[leaf])
-                if leaf:
-                    yield stored[leaf]
+        try:
+            with _plainly_named(folder) as path:
+                shapes, tree = jax.tree.flatten(self._checkpointer.metadata(path).item_metadata.tree)
+                shares = np.cumsum([math.prod(x.shape) * x.dtype.itemsize for x in shapes]) // BYTES_READ_AT_ONCE
+                as_numpy = jax.tree.unflatten(tree, [ocp.RestoreArgs(restore_type=np.ndarray)] * len(shapes))
+                for share in np.unique(shares):
+                    wanted = jax.tree.unflatten(tree, [0 if own == share else ocp.PLACEHOLDER for own in shares])
+                    stored = self._checkpointer.restore(path, item=wanted, restore_args=as_numpy)
+                    for name, shard in named(stored).items():
+                        if shard is ocp.PLACEHOLDER:
+                            continue
+                        unexplained += int(shard) if name == CHECKSUM else -_bit_sum(shard)
+                        if name != CHECKSUM:
+                            yield name, shard
+        except Exception:
+            _ignore_abandoned_reads()
+            raise
         if unexplained % 2**32:
             raise ValueError("its checksum does not match")
 
     def _set_aside(self, causes: dict[int, str], restored: int) -> None:
         for step, cause in causes.items():
-            place, name = self._folder / str(step), f"damaged-{step}"
+            parts = checkpoint_parts(self._folder)[step]
+            place, name = self._folder / parts[0], f"damaged-{parts[0]}"
             log.warning("%s could not be read (%s). It is now %s, and step %d is used.", place, cause, name, restored)
-            storage.rename(place, name)
-
-
-def _for_lead(array: jax.Array) -> Any:
-    """Every host takes part in gathering an array, and the others then let go of it."""
-    whole = sharding.to_host(array)
-    return whole if hosts.is_lead() else None
+            for part in parts:
+                storage.rename(self._folder / part, f"damaged-{part}")
 
 
 @contextmanager

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from ceg_jax import storage
 from ceg_jax.batching.batches import Batches
@@ -154,7 +153,7 @@ class Trainer:
 
     def _result(self) -> Trained:
         best, steps = self.best.step(self.dev_lines), self.batches.steps
-        last = jax.tree.map(np.array, sharding.to_host(self.state.params)) if best is None else {}
+        last = sharding.copy_to_host(self.state.params) if best is None else {}
         # A loss shows the update before it, so the last update takes one more step, whose state is thrown away.
         [(batch, _)] = placed_batches(self.batches, range(steps, steps + 1), self.stage.mesh, self.ideal_seconds)
         outcome = self.stage.update(self.state, batch)[1]
@@ -241,16 +240,21 @@ class Trainer:
         bleu = self.dev.select_by.replace("loss", "bleu_1")
         loss = f", with a loss of {scores['loss']:.3f}" if "loss" in scores else ""
         log.info("Dev BLEU-%s at step %d: %.2f%s", bleu[-1], step, scores[bleu], loss)
-        params = sharding.to_host(self.state.params) if self.best.step(self.dev_lines) == step else None
+        is_best, so_far, saved = self.best.step(self.dev_lines) == step, list(self.dev_lines), self.saved_step
+        params = sharding.copy_to_host(self.state.params) if is_best else None
 
-        def write() -> None:
-            # The weights go first: a logged best must have them.
+        def keep_best() -> None:
             if params is not None:
                 self.best.save(line, params)
+            self.best.prune(so_far, [*self.checkpoints.steps(), saved])
+
+        def write() -> None:
             assert self.history
+            self.checkpoints.write_next(keep_best)
             self.history.add_texts(step, texts)
-            self.history.add(line)
+            # A pass is repeated if a kill came after its line and before its weights.
+            if all(earlier["step"] != step for earlier in self.history.earlier_dev_lines):
+                self.history.add(line)
             self.history.sync()
-            self.best.prune(self.dev_lines, [*self.checkpoints.steps(), self.saved_step])
 
         hosts.on_lead(write)

@@ -8,6 +8,7 @@ import pytest
 import safetensors.numpy
 
 from ceg_jax.cli import main
+from ceg_jax.storage.run_folder import checkpoint_steps
 from tests import tiny
 from tests.processes import finish, on_two_hosts, start
 
@@ -67,7 +68,7 @@ def test_two_hosts_stop_together_on_one_signal_and_continue_on_another_mesh(comm
     signal_at = ("SIGTERM", "ceg_jax.training.loop.Trainer._record", 1)
     lead, other = on_two_hosts(command(tmp_path, {"joint.micro_batch_size": 1}), signal_at)
     assert "Run the same command again" in lead and "Run the same command again" not in other
-    assert [path.name for path in (tmp_path / "joint" / "checkpoints").iterdir()] == ["2"]
+    assert checkpoint_steps(tmp_path / "joint" / "checkpoints") == [2]
     lead, other = on_two_hosts(command(tmp_path, {"mesh.fsdp": 2}))
     assert "hosts 2" in lead and "BLEU-1" in lead and "BLEU-1" not in other
     assert_same_run(tmp_path, alone, trained)

@@ -5,7 +5,8 @@ import signal
 import pytest
 
 from ceg_jax.cli import main
-from tests.processes import finish, start
+from ceg_jax.storage.run_folder import checkpoint_steps
+from tests.processes import finish, kill_two_hosts_in_a_save, on_two_hosts, start
 from tests.tiny import read_lines
 
 SHORT = {
@@ -69,3 +70,20 @@ def test_queueing_a_step_ahead_as_on_an_accelerator_changes_nothing(ceg, world, 
     monkeypatch.setattr("ceg_jax.training.loop._runs_ahead", lambda: True)
     assert ceg(*world.train(tmp_path, SHORT))[0] == 0
     assert results(tmp_path) == unbroken
+
+
+SHARDED = {"mesh.fsdp": 2}
+
+
+@pytest.mark.long
+def test_two_hosts_killed_in_a_save_of_their_shards_continue_bit_for_bit(world, tmp_path):
+    on_two_hosts(world.train_joint(tmp_path / "unbroken", SHARDED))
+    command, checkpoints = world.train_joint(tmp_path / "run", SHARDED), tmp_path / "run/joint/checkpoints"
+    kill_two_hosts_in_a_save(command, save=2)
+    assert list(checkpoints.glob("4.*.0-of-2")) and checkpoint_steps(checkpoints) == [2]
+    lead, _ = on_two_hosts(command)
+    assert "Continuing the joint model from step 2" in lead and "warning" not in lead
+    for name in ("model/weights.safetensors", "test/predictions.jsonl"):
+        assert (tmp_path / "run" / name).read_bytes() == (tmp_path / "unbroken" / name).read_bytes()
+    sizes = [sum(file.stat().st_size for file in part.glob("**/d/*")) for part in checkpoints.iterdir()]
+    assert len(sizes) == 2 and min(sizes) > 0.8 * max(sizes)

@@ -12,8 +12,8 @@ from upath import UPath
 
 from tests import tiny
 from tests.buckets import client_environment, seaweedfs
-from tests.pipeline.test_interruptions import A_STEP, SHORT, results
-from tests.processes import ROOT, finish, on_two_hosts, start
+from tests.pipeline.test_interruptions import A_STEP, SHARDED, SHORT, results
+from tests.processes import ROOT, finish, kill_two_hosts_in_a_save, on_two_hosts, start
 
 pytestmark = [pytest.mark.slow, pytest.mark.buckets]
 
@@ -95,6 +95,18 @@ def test_two_hosts_stop_and_continue_through_the_bucket(server, empty_machine):
     assert "Continuing the teacher model from step 2" in lead
     log = server[1].cat_file("stories/two/teacher/metrics.jsonl")
     assert [json.loads(line)["step"] for line in log.splitlines()] == [1, 2, 3]
+
+
+def test_two_hosts_killed_in_a_save_of_their_shards_continue_bit_for_bit(server, empty_machine):
+    on_two_hosts(REMOTE.train_joint("s3://stories/unbroken", SHARDED), **empty_machine())
+    command, client = REMOTE.train_joint("s3://stories/sharded", SHARDED), server[1]
+    kill_two_hosts_in_a_save(command, save=2, **empty_machine())
+    parts = [name.rpartition("/")[2] for name in client.ls("stories/sharded/joint/checkpoints", refresh=True)]
+    assert sorted((name[0], name[-6:]) for name in parts) == [("2", "0-of-2"), ("2", "1-of-2"), ("4", "0-of-2")]
+    lead, _ = on_two_hosts(command, **empty_machine())
+    assert "Continuing the joint model from step 2" in lead
+    for name in ("model/weights.safetensors", "test/predictions.jsonl"):
+        assert client.cat_file(f"stories/sharded/{name}") == client.cat_file(f"stories/unbroken/{name}")
 
 
 @pytest.mark.parametrize(

@@ -329,3 +329,16 @@ def test_a_save_that_fails_in_the_background_stops_the_run_before_the_next_is_du
     with pytest.raises(UserError, match="disk is full"):
         train(with_step(trainer, checkpoint_every=4))
     assert read_lines(trainer.folder / "metrics.jsonl")[-1]["step"] == 5
+
+
+def test_a_dev_pass_whose_weights_were_not_written_blocks_later_checkpoints_and_is_logged_once(trainer):
+    expected = train(scored(dataclasses.replace(trainer, folder=trainer.folder / "whole")))
+    with (
+        mock.patch.object(loop.BestWeights, "save", side_effect=UserError("Full.")),
+        pytest.raises(UserError, match="Full"),
+    ):
+        train(scored(trainer))
+    assert checkpoints(trainer) == ["2", "4"]
+    found = train(scored(trainer))
+    assert (found.step, found.dev) == (4, expected.dev)
+    assert [line["step"] for line in read_lines(trainer.folder / "metrics.jsonl") if "dev_loss" in line] == [4, 8]

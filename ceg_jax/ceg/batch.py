@@ -14,7 +14,7 @@ from ceg_jax.batching.ragged import offsets_of
 from ceg_jax.ceg.config import ModelConfig
 from ceg_jax.ceg.examples import EOS, Examples
 
-MIN_ROW_LENGTH = 96
+MIN_ROW_LENGTH = 128  # the side of a GPU kernel's tile, and of a TPU's
 USUAL = 0.995  # steps beyond this quantile, on any axis, are outliers
 MAX_USUAL_SHAPES = 3
 STORIES_PACKED_ON_TRIAL = 8192  # to choose a run's shapes
@@ -128,6 +128,16 @@ class EventPacker(Packer):
         super().__init__(examples, division, sizes.event_tokens + sizes.context_tokens)
         # A last entry of zero, so that NOTHING indexes an empty story.
         self.sizes = Demand(*(np.append(size, 0) for size in sizes))
+
+    def deal(self, stories: np.ndarray) -> np.ndarray:
+        """Each pack is padded to the fullest, so every round is dealt again, its largest story to the emptiest pack."""
+        tables = super().deal(stories).copy()
+        for turn in [*range(tables.shape[2])] * 2:
+            sizes = self._sizes[tables]
+            emptiest_first = np.argsort(sizes.sum(axis=2) - sizes[..., turn], kind="stable")
+            largest_first = np.take_along_axis(tables[..., turn], np.argsort(-sizes[..., turn], kind="stable"), axis=1)
+            np.put_along_axis(tables[..., turn], emptiest_first, largest_first, axis=1)
+        return tables
 
     def shapes(self, tables: np.ndarray) -> list[PackShape]:
         trials = max(STORIES_PACKED_ON_TRIAL // tables[0].size, 64)

@@ -9,11 +9,12 @@ from flax import struct
 from jax import Array
 
 from ceg_jax.batching.packing import Layout, Tokens
+from ceg_jax.batching.prefixes import PrefixTrees
 from ceg_jax.ceg.config import ModelConfig
 from ceg_jax.ceg.model import CEG, embed
 from ceg_jax.decoding.search import Found, Items, Strategy, ancestors, search
 from ceg_jax.decoding.writer import Written
-from ceg_jax.nn.bart import Decoder, Encoder, States, causal, same_story
+from ceg_jax.nn.bart import Decoder, Encoder, States, same_story
 from ceg_jax.nn.layers import KeyValues
 from ceg_jax.nn.loss import logits_of, token_nats
 from ceg_jax.nn.ops import take_each
@@ -27,8 +28,8 @@ class Prompts:
     """What to continue. The *stem* of a prompt is all of it but the last token, which the search feeds itself."""
 
     items: Items
-    stems: Tokens  # packed
-    starts: Array  # [packs, items], where each stem starts in its pack's rows
+    stems: PrefixTrees
+    slots: Array  # [packs, items, the longest stem], where each token of a stem lies in its pack's rows
     stories: Array  # [packs, items]
 
 
@@ -51,12 +52,13 @@ class _Cache(struct.PyTreeNode):
 def prime(params: Params, config: ModelConfig, decoder: str, memory: States, prompts: Prompts) -> tuple[Primed, Array]:
     """Runs the named decoder once over the stems. Also returns its states over the packed stems."""
     apply: Any = functools.partial(Decoder(config).apply, {"params": params[decoder]})
-    read, stems = apply(memory, method=Decoder.read), prompts.stems.layout
-    vectors = embed(params["embedding"], prompts.stems.ids, config)
+    read, stems = apply(memory, method=Decoder.read), prompts.stems
+    vectors, columns = embed(params["embedding"], stems.ids, config), jnp.arange(stems.ids.shape[-1])
+    is_prefix = (columns <= columns[:, None]) & (columns[:, None] <= stems.last_reader[..., None, :])
     states, written = apply(
-        vectors, stems.positions, causal(stems), read, same_story(stems.stories, memory.layout), method=Decoder.run
+        vectors, stems.positions, is_prefix, read, same_story(stems.stories, memory.layout), method=Decoder.run
     )
-    unpack = functools.partial(_unpack, prompts.starts, prompts.items.prompts.shape[-1] - 1)
+    unpack = functools.partial(_unpack, prompts.slots[..., : prompts.items.prompts.shape[-1] - 1])
     return Primed(read, memory.layout, jax.tree.map(unpack, written), prompts.stories), states
 
 
@@ -91,12 +93,10 @@ def continue_prompts(
     return search(step, _Cache(layers, (items.prompts >= 0).sum(axis=-1) - 1, primed.stories), items, strategy)
 
 
-def _unpack(starts: Array, stem_slots: int, packed: Array) -> Array:
-    """Maps [packs, rows, heads, length, width] to [packs, items, heads, stem_slots, width]."""
+def _unpack(slots: Array, packed: Array) -> Array:
+    """Maps [packs, rows, heads, length, width] to [packs, items, heads, the longest stem, width]."""
     packs, _, heads, _, width = packed.shape
-    slots = packed.swapaxes(2, 3).reshape(packs, -1, heads, width)
-    take = jax.vmap(functools.partial(jnp.take, axis=0, mode="clip"))
-    return take(slots, starts[..., None] + jnp.arange(stem_slots)).swapaxes(2, 3)
+    return take_each(packed.swapaxes(2, 3).reshape(packs, -1, heads, width), slots).swapaxes(2, 3)
 
 
 def _visible(stem_lengths: Array, stem_slots: int, lineage: Array, index: Array) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ceg_jax.batching.batches import Division
 from ceg_jax.batching.packing import NOTHING, Array, Placement, Segments, Tokens, round_up
+from ceg_jax.batching.prefixes import pack_prefixes
 from ceg_jax.batching.ragged import Ragged, offsets_of, spans
 from ceg_jax.ceg import decode
 from ceg_jax.ceg.batch import EventPacker, training_flops
@@ -282,7 +283,8 @@ def pack_contexts(segments: Segments, contexts: Ragged, packs: int, stories_per_
 
 
 def pack_rows(segments: Segments, sequences: Ragged, packs: int) -> Tokens:
-    placement = _place(segments, sequences.lengths())
+    lengths = sequences.lengths()
+    placement = Placement.in_rows(segments, lengths, round_up(int(lengths.max()), ROW_LENGTH))
     return placement.fill(sequences.values, packs, next_size(placement.rows))
 
 
@@ -294,10 +296,13 @@ def pack_prompts(
     A prompt whose limit is 0 is only read: the search keeps no room for it.
     """
     lengths = prompts.lengths()
-    stems, continued = _place(segments, lengths - 1), lengths * (limits > 0)
-    longest = round_up(int(continued.max(initial=1)), 16)
+    continued = lengths * (limits > 0)
+    longest, row_length = round_up(int(continued.max(initial=1)), 16), round_up(int(lengths.max()) - 1, ROW_LENGTH)
     if lengths.max() == 2:  # endings: only the start tokens
-        stems, longest = Placement.in_one_row(segments, lengths - 1, shape[1]), 2
+        longest, row_length = 2, shape[1]
+    stems = Ragged(prompts.values[spans(prompts.offsets[:-1], lengths - 1)], offsets_of(lengths - 1))
+    trees, slots = pack_prefixes(segments, stems, shape[0], row_length, next_size)
+    slots = np.pad(slots, [(0, 0), (0, round_up(int(lengths.max()), min(longest, 16)) - 1 - slots.shape[1])])
     aligned = np.full((len(prompts), longest), NOTHING, np.int32)
     aligned[np.arange(longest) >= longest - continued[:, None]] = prompts.values[(limits > 0).repeat(lengths)]
     return Prompts(
@@ -306,8 +311,8 @@ def pack_prompts(
             limits=_by_item(segments, limits.astype(np.int32), shape, 0),
             seeds=_by_item(segments, seeds.astype(np.uint32), shape, 0),
         ),
-        stems=stems.fill(prompts.values[spans(prompts.offsets[:-1], lengths - 1)], shape[0], next_size(stems.rows)),
-        starts=_by_item(segments, stems.starts.astype(np.int32), shape, 0),
+        stems=trees,
+        slots=_by_item(segments, slots, shape, 0),
         stories=_by_item(segments, segments.stories.astype(np.int32), shape, NOTHING),
     )
 
@@ -317,10 +322,14 @@ def state_slots(segments: Segments, prompts: Prompts, counts: np.ndarray, steps:
 
     `counts` is [events, 2]: how many there are of each.
     """
-    item = (segments.packs, segments.numbers)
-    first_steps = prompts.stems.ids[0].size + segments.numbers * steps
-    starts = np.stack([prompts.starts[item], first_steps], axis=1).ravel()
-    return Ragged(spans(starts, counts.ravel()), offsets_of(counts.sum(axis=1)))
+    stems, first_steps = (
+        prompts.slots[segments.packs, segments.numbers],
+        prompts.stems.ids[0].size + segments.numbers * steps,
+    )
+    return Ragged.zipped(
+        Ragged(stems[np.arange(stems.shape[1]) < counts[:, :1]], offsets_of(counts[:, 0])),
+        Ragged(spans(first_steps, counts[:, 1]), offsets_of(counts[:, 1])),
+    )
 
 
 def pack_candidates(segments: Segments, endings: Ragged, hidden_events: Sequence[int], packs: int) -> Candidates:
@@ -340,10 +349,6 @@ def pack_candidates(segments: Segments, endings: Ragged, hidden_events: Sequence
         stories=_by_item(segments, segments.stories.astype(np.int32), shape, NOTHING),
         hidden_events=_by_item(segments, np.array(hidden_events, np.int32), shape, NOTHING),
     )
-
-
-def _place(segments: Segments, lengths: np.ndarray) -> Placement:
-    return Placement.in_rows(segments, lengths, round_up(int(lengths.max()), ROW_LENGTH))
 
 
 def _by_item(segments: Segments, values: np.ndarray, shape: tuple[int, int], padding: int) -> Array:

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from benchmarks.workload import synthetic
 from ceg_jax import UserError
 from ceg_jax.batching.batches import Batches, Division
-from ceg_jax.batching.packing import NOTHING, fill_rows
-from ceg_jax.batching.ragged import Ragged
+from ceg_jax.batching.packing import NOTHING, Segments, fill_rows
+from ceg_jax.batching.prefixes import pack_prefixes
+from ceg_jax.batching.ragged import Ragged, offsets_of
 from ceg_jax.ceg.batch import EventPacker
 from ceg_jax.ceg.examples import BartTokenizer, Examples, Question, Text, tokenise
 from ceg_jax.ceg.relations import PAPER_RELATIONS
@@ -78,7 +79,18 @@ def test_a_batch_unpacks_to_its_stories_however_it_is_divided(stories, devices, 
 
 @given(
     st.text(" ab.'\"é!1\t😀", min_size=1, max_size=20),
-    st.sampled_from([r.prompt for r in PAPER_RELATIONS] + ["<sentence>", "why (<sentence>)? so", "a  <sentence>'s  b"]),
+    st.sampled_from(
+        [r.prompt for r in PAPER_RELATIONS]
+        + [
+            "<sentence>",
+            " <sentence>",
+            "a <sentence>  b",
+            "a <sentence> <sentence>",
+            "a  <sentence> b ",
+            "why (<sentence>)? so",
+            "a  <sentence>'s  b",
+        ]
+    ),
 )
 def test_an_events_sequence_has_the_tokens_of_its_whole_prompt(sentence, prompt):
     relation = Relation("name", "type", prompt)
@@ -131,3 +143,34 @@ def test_a_run_has_at_most_four_shapes_and_little_padding(batch_size):
     assert len({tuple(array.shape for array in jax.tree.leaves(batch)) for batch in built}) <= 4
     padding = sum((batch.events.layout.stories == NOTHING).sum() for batch in built)
     assert padding / sum(batch.events.ids.size for batch in built) <= 0.15
+
+
+def test_dealing_evens_out_packs_that_back_and_forth_leaves_uneven():
+    sizes = [9, 8, 7, 6, 5, 1]  # back and forth gives 9 + 6 + 5 and 8 + 7 + 1
+    contexts = Ragged.of([[5] * size for size in sizes])
+    examples = Examples(contexts, contexts, Ragged.of([]), np.zeros(0, int), np.zeros(6, int))
+    [table] = EventPacker(examples, Division(1, 1, 2, 3)).deal(np.arange(6)[None])
+    assert sorted(table.ravel()) == list(range(6)) and sorted(np.take(sizes, table).sum(axis=1)) == [17, 19]
+
+
+@given(
+    st.lists(
+        st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=9), min_size=4, max_size=4
+    ),
+    st.sampled_from([6, 9, 256]),
+)
+def test_a_token_with_a_shared_prefix_sees_just_its_own_sequence(stories, row_length):
+    counts, sequences = np.array(list(map(len, stories))), list(itertools.chain(*stories))
+    segments = Segments.of_stories(np.array([[0, 1], [2, 3]])).expand(offsets_of(counts), counts)
+    trees, slots = pack_prefixes(segments, Ragged.of(sequences), 2, row_length, lambda rows: rows + 1)
+    for sequence, pack, story, own in zip(sequences, segments.packs, segments.stories, slots, strict=True):
+        for length, slot in enumerate(own[: len(sequence)], 1):
+            row, column = divmod(slot, row_length)
+            seen = pack, row, np.flatnonzero(trees.last_reader[pack, row, : column + 1] >= column)
+            assert trees.ids[seen].tolist() == sequence[:length] and set(trees.stories[seen]) == {story}
+            assert trees.positions[seen].tolist() == list(range(length))
+    if row_length == 256:  # all fit in one row, so no prefix is there twice
+        prefixes = {
+            (n, *each[: end + 1]) for n, story in enumerate(stories) for each in story for end in range(len(each))
+        }
+        assert (trees.stories != NOTHING).sum() == len(prefixes)

@@ -79,7 +79,7 @@ class EncoderLayer(_Layer):
         self.self_attention_norm, self.feed_forward_norm = _norm(self.config), _norm(self.config)
 
     def __call__(self, x: Array, mask: Array, seed: Seed) -> tuple[Array, KeyValues]:
-        own = self.self_attention.project(x)
+        x, own = self.self_attention.project_own(x)
         x = self.self_attention_norm.of_sum(x, self.self_attention(x, own, mask, seed), seed)
         return self.feed_forward_norm.of_sum(x, self.feed_forward(x, seed), seed), own
 
@@ -106,7 +106,7 @@ class DecoderLayer(_Layer):
         seed: Seed,
     ) -> tuple[Array, KeyValues]:
         """Also returns the keys and values that self-attention read: x's own, written into `cache` if there is one."""
-        own = self.self_attention.project(x)
+        x, own = self.self_attention.project_own(x)
         if cache is not None and slot is not None:
             own = cache.write(own, slot)
         x = self.self_attention_norm.of_sum(x, self.self_attention(x, own, mask, seed), seed)

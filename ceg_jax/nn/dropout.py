@@ -20,9 +20,19 @@ class Dropout:
 
     seed: Seed = None
     rate: float = struct.field(pytree_node=False, default=0.0)
+    salt: tuple[int, ...] = struct.field(pytree_node=False, default=(0, 0))  # a constant, so it needs no kernel
 
     def drop(self, x: Array) -> Array:
-        return x if self.seed is None else _drop(x, self.seed, self.rate)
+        return x if self.seed is None else _drop(self, x)
+
+    def keeps(self, index: Array) -> Array:
+        """Is true with probability 1 - rate. A sequence of random start and stride goes through MurmurHash3's mixer."""
+        assert self.seed is not None
+        stride, start = (self.seed[n] ^ np.uint32(salt) for n, salt in enumerate(self.salt))
+        bits = index.astype(jnp.uint32) * (stride | np.uint32(1)) + start
+        bits = (bits ^ (bits >> np.uint32(16))) * np.uint32(0x85EBCA6B)
+        bits = (bits ^ (bits >> np.uint32(13))) * np.uint32(0xC2B2AE35)
+        return bits >= np.uint32(round(self.rate * 2**32))
 
 
 def draw_seeds(module: nn.Module, count: int, train: bool) -> list[Seed]:
@@ -40,7 +50,7 @@ def dropout_of(module: nn.Module, seed: Seed, rate: float) -> Dropout:
     if seed is None or rate == 0:
         return Dropout()
     salt = np.random.SeedSequence(zlib.crc32("/".join(module.path).encode())).generate_state(2)
-    return Dropout(seed ^ salt, rate)
+    return Dropout(seed, rate, tuple(salt.tolist()))
 
 
 def dropped(x: Array, key: Array | None, rate: float, place: str) -> Array:
@@ -50,16 +60,8 @@ def dropped(x: Array, key: Array | None, rate: float, place: str) -> Array:
     return Dropout(jax.random.bits(jax.random.fold_in(key, zlib.crc32(place.encode())), (2,), jnp.uint32), rate).drop(x)
 
 
-def kept(index: Array, seed: tuple[Array, Array], rate: float) -> Array:
-    """Is true with probability 1 - rate. It puts a sequence of random start and stride through MurmurHash3's mixer."""
-    bits = index.astype(jnp.uint32) * (seed[0] | np.uint32(1)) + seed[1]
-    bits = (bits ^ (bits >> np.uint32(16))) * np.uint32(0x85EBCA6B)
-    bits = (bits ^ (bits >> np.uint32(13))) * np.uint32(0xC2B2AE35)
-    return bits >= np.uint32(round(rate * 2**32))
-
-
 # The backward pass hashes again, which is cheaper than storing the mask.
-@functools.partial(jax.checkpoint, static_argnums=2, prevent_cse=False)
-def _drop(x: Array, seed: Array, rate: float) -> Array:
+@functools.partial(jax.checkpoint, prevent_cse=False)
+def _drop(dropout: Dropout, x: Array) -> Array:
     index = jnp.arange(math.prod(x.shape), dtype=jnp.uint32).reshape(x.shape)
-    return jnp.where(kept(index, (seed[0], seed[1]), rate), x / (1 - rate), 0)
+    return jnp.where(dropout.keeps(index), x / (1 - dropout.rate), 0)

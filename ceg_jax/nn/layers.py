@@ -172,6 +172,13 @@ class Attention(nn.Module):
         # The keys' bias moves all of a query's scores alike, so the softmax never sees it.
         return KeyValues(self._by_head(self.key(x).product, x), self._by_head(self.value(x).summed(), x))
 
+    def project_own(self, x: Array) -> tuple[Array, KeyValues]:
+        """Also hands x on. Behind the barriers, cuBLAS adds each projection's gradient to x's within its product."""
+        in_turn = jax.lax.optimization_barrier if self.compute.fused else lambda x: x
+        keys = self._by_head(self.key(x).product, x)
+        values = self._by_head(self.value(x := in_turn(x)).summed(), x)
+        return in_turn(x), KeyValues(keys, values)
+
     def __call__(self, x: Array, attended: KeyValues, mask: Array, seed: Seed) -> Affine:
         """`mask` is [packs, rows, queries, keys]. Where it has one row, all the pack's rows share their keys."""
         queries = self._by_head(self.query(x).summed(), mask)

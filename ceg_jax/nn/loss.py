@@ -9,7 +9,8 @@ from jax import Array
 
 from ceg_jax.batching.packing import NOTHING, Labels
 from ceg_jax.errors import UserError
-from ceg_jax.nn.ops import einsum, take_each
+from ceg_jax.nn.cpu import on_cpu
+from ceg_jax.nn.ops import MASKED, einsum, take_each
 from ceg_jax.settings import Compute
 
 
@@ -88,10 +89,25 @@ def _derivative(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
 
 
 def _with_log_total(logits: Array, targets: Array) -> tuple[Array, Array]:
-    log_total = jax.nn.logsumexp(logits.astype(jnp.float32), axis=-1)
+    log_total = _logsumexp(logits.astype(jnp.float32))
     rows = logits.reshape(targets.size, -1)
     chosen = rows[jnp.arange(targets.size), targets.ravel()].reshape(targets.shape)
     return jnp.where(targets == NOTHING, 0, log_total - chosen), log_total
+
+
+def _logsumexp(logits: Array) -> Array:
+    """An accelerator finds the maximum and the sum in one pass. A CPU's loops are vectorised only for plain sums."""
+    if on_cpu():
+        return jax.nn.logsumexp(logits, axis=-1)
+
+    def merged(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
+        shrink = jnp.exp(-jnp.abs(one[0] - other[0]))
+        total = jnp.where(one[0] >= other[0], one[1] + other[1] * shrink, one[1] * shrink + other[1])
+        return jnp.maximum(one[0], other[0]), total
+
+    terms = jnp.maximum(logits, MASKED), jnp.ones_like(logits)
+    highest, total = jax.lax.reduce(terms, (jnp.float32(MASKED), jnp.float32(0)), merged, [logits.ndim - 1])
+    return highest + jnp.log(total)
 
 
 def token_loss(logits: Array, targets: Array) -> Term:

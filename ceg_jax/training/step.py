@@ -75,7 +75,7 @@ class Stage:
         )(state.params, batch, requests, state.step)
         updates, optimiser = self.optimiser.update(gradients, state.optimiser, state.params, terms=terms)
         rate = self.model.logged_rate(self.rate(state.step), state.optimiser)
-        outcome = Outcome(total, terms, optax.tree.norm(gradients), rate, requests > 0)
+        outcome = Outcome(total, terms, _norm(gradients), rate, requests > 0)
         state = TrainState(state.step + 1, optax.apply_updates(state.params, updates), optimiser)
         return jax.lax.with_sharding_constraint(state, shardings), outcome
 
@@ -155,6 +155,12 @@ class Stage:
             self.step, donate_argnums=0, compiler_options=runtime.compiler_options(sharding.platform_of(self.mesh))
         )
         return step.trace(self.abstract_state(), *sharding.abstract(inputs, self.mesh, sharding.BY_PACK))
+
+
+def _norm(tree: Any) -> Array:
+    """The arrays' partial sums are joined first, since finishing each by itself would take a GPU a kernel each."""
+    sums = [jnp.square(array).sum(axis=-1) if array.ndim > 1 else jnp.square(array) for array in jax.tree.leaves(tree)]
+    return jnp.sqrt(jax.lax.optimization_barrier(jnp.concatenate([part.ravel() for part in sums])).sum())
 
 
 def _sum_over(mesh: Mesh, tree: Any, done: Collection[str] = ()) -> Any:

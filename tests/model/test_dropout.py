@@ -19,7 +19,7 @@ def test_dropout_has_barts_places_and_rates(monkeypatch, traced_anew):
         return {32: "residual", 48: "encoder activation", 64: "decoder activation"}.get(shape[-1], "attention")
 
     params, batch = tiny.params(spec.config), tiny.batch(spec, tiny.STORIES[:1])
-    monkeypatch.setattr(dropout, "_drop", lambda x, seed, rate: ours.append((kind(x.shape), rate)) or x)
+    monkeypatch.setattr(dropout, "_drop", lambda dropout, x: ours.append((kind(x.shape), dropout.rate)) or x)
     jax.eval_shape(lambda params: tiny.losses(spec.config, params, batch, jax.random.key(0)), params)
     config = transformers.BartConfig(**vars(spec.config.bart), attn_implementation="eager")
     with pytest.MonkeyPatch.context() as patch:
@@ -48,7 +48,7 @@ def test_kept_values_are_scaled_and_the_gradient_has_the_same_mask():
 
 def test_every_use_of_dropout_has_a_key_of_its_own_even_in_the_encoders_second_pass(monkeypatch, traced_anew):
     spec, keys = tiny.spec(encoder_layers=2), []
-    monkeypatch.setattr(dropout, "_drop", lambda x, key, rate: jax.debug.callback(keys.append, key) or x)
+    monkeypatch.setattr(dropout, "_drop", lambda own, x: jax.debug.callback(keys.append, own.seed ^ np.uint32(own.salt)) or x)
     batch = tiny.batch(spec)
     jax.jit(lambda params: tiny.losses(spec.config, params, batch, jax.random.key(0)))(tiny.params(spec.config))
     jax.effects_barrier()

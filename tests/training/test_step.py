@@ -14,7 +14,7 @@ from ceg_jax.batching.packing import Segments
 from ceg_jax.ceg import decode
 from ceg_jax.ceg.writer import pack_contexts, pack_prompts
 from ceg_jax.decoding.search import Strategy
-from ceg_jax.nn import cpu, ops
+from ceg_jax.nn import cpu, loss, ops
 from ceg_jax.nn.loss import Term
 from tests import tiny
 from tests.processes import ROOT
@@ -145,7 +145,7 @@ def test_the_step_and_the_search_lower_for_accelerators(platform, monkeypatch, t
             for strategy in (Strategy(9, beams=4, no_repeat_ngram=2, end=2), Strategy(9, top_p=0.9, end=2))
         ]
 
-    for module in (cpu, ops):
+    for module in (cpu, loss, ops):
         monkeypatch.setattr(module, "on_cpu", lambda: False)  # so that the accelerator's own branches are traced
     for function, arguments in ((jax.jit(stage.step), (state, *step_inputs)), (jax.jit(search), (state.params,))):
         exported = jax.export.export(function, platforms=[platform])(*arguments)

@@ -10,7 +10,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from ceg_jax.nn.cpu import on_cpu
-from ceg_jax.nn.dropout import Dropout, kept
+from ceg_jax.nn.dropout import Dropout
 
 HAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None  # until JAX 0.12
 if HAS_TRITON:
@@ -43,9 +43,7 @@ def dropout_factor(dropout: Dropout, index: Array) -> Array | float:
     """Returns what `dropout.drop` multiplies by, at these places of the flattened array."""
     if dropout.seed is None:
         return 1.0
-    return jnp.where(
-        kept(index, (dropout.seed[0], dropout.seed[1]), dropout.rate), jnp.float32(1 / (1 - dropout.rate)), 0
-    )
+    return jnp.where(dropout.keeps(index), jnp.float32(1 / (1 - dropout.rate)), 0)
 
 
 def whole(dropout: Dropout) -> Dropout:

@@ -64,6 +64,7 @@ class Packer(ABC):
 
     def __init__(self, examples: Any, division: Division, sizes: np.ndarray) -> None:
         self.examples, self.division = examples, division
+        self.tokens = int(sizes.sum())
         self._sizes = np.append(sizes, 0)  # so that NOTHING indexes an empty story
 
     @abstractmethod

@@ -1,5 +1,6 @@
 """Many integer sequences in one flat array."""
 
+import collections
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -67,3 +68,10 @@ def spans(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
 def ranks_among_equals(rising: np.ndarray) -> np.ndarray:
     """Returns [0, 1, 0, 1, 2] for [3, 3, 7, 7, 7]."""
     return np.arange(len(rising)) - rising.searchsorted(rising)
+
+
+def numbered(texts: Sequence[str]) -> tuple[list[str], np.ndarray]:
+    """Returns the distinct texts, and each text's place among them."""
+    place_of = collections.defaultdict[str, int](itertools.count().__next__)
+    places = np.fromiter(map(place_of.__getitem__, texts), np.int64, len(texts))
+    return list(place_of), places

@@ -1,6 +1,5 @@
 """Tokenizers. They add no special tokens, and read none of their own out of users' text."""
 
-import collections
 import functools
 import itertools
 import json
@@ -15,13 +14,13 @@ import numpy as np
 import tokenizers
 
 from ceg_jax import storage
-from ceg_jax.batching.ragged import Ragged
+from ceg_jax.batching.ragged import Ragged, numbered
 from ceg_jax.errors import UserError
 from ceg_jax.storage import Place
 
 # Cuts a text before each space that leads a word. Every pre-tokenizer cuts there too, so no token spans the cut.
 _WORD = re.compile(r".[^ ]*(?: (?!\S)[^ ]*)*", re.DOTALL)
-_WHOLE_TEXT = re.compile(r".+", re.DOTALL)
+WORDS_KEPT = 2**18
 
 DECLARATIONS = ("special_tokens_map.json", "tokenizer_config.json")  # what transformers reads beside the vocabulary
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
@@ -35,7 +34,9 @@ class Tokenizer(ABC):
     PAD: ClassVar[str]
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        self._backend, self._piece = backend, _WORD
+        self._backend = backend
+        self.splits_at_words = True  # whether a text's tokens are those of its words, each with the space that leads it
+        self._tokens_of_word = functools.lru_cache(WORDS_KEPT)(lambda word: self.encode([word])[0])
         self.start, self.end, self.pad = map(self.id_of, (self.START, self.END, self.PAD))
 
     def id_of(self, token: str) -> int:
@@ -69,13 +70,12 @@ class Tokenizer(ABC):
 
     def encode_flat(self, texts: Iterable[str]) -> Ragged:
         """Returns the tokens that `encode` gives, several times sooner: each distinct word is tokenised once."""
-        number_of = collections.defaultdict[str, int](itertools.count().__next__)
-        numbers, counts = list[int](), list[int]()
-        for words in map(self._piece.findall, texts):
-            numbers += map(number_of.__getitem__, words)
-            counts.append(len(words))
-        tokens = Ragged.of(self.encode(list(number_of)))
-        return tokens.take(np.array(numbers, np.int64)).joined(np.array(counts, np.int64))
+        if not self.splits_at_words:
+            return Ragged.of(self.encode(list(texts)))
+        by_text = list(map(_WORD.findall, texts))
+        words, places = numbered(list(itertools.chain.from_iterable(by_text)))
+        tokens = Ragged.of(list(map(self._tokens_of_word, words)))
+        return tokens.take(places).joined(np.fromiter(map(len, by_text), np.int64))
 
     def token(self, id: int) -> str:
         return self._backend.decode([id], skip_special_tokens=False)
@@ -101,8 +101,7 @@ class ByteTokenizer(Tokenizer):
         added = backend.get_added_tokens_decoder().values()
         self.added = tuple(token.content for token in added if not token.special)
         self.has_a_byte_in_each_token = backend.normalizer is None and not (self.added and self.adds_prefix_space)
-        if backend.normalizer is not None or self.added:
-            self._piece = _WHOLE_TEXT
+        self.splits_at_words = backend.normalizer is None and not self.added
 
     @classmethod
     def load(cls, folder: Place, *, as_trained: bool = False) -> Self:

@@ -11,12 +11,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ceg_jax.batching.ragged import Ragged
+from ceg_jax.batching.ragged import Ragged, numbered
 from ceg_jax.batching.tokens import ByteTokenizer
 from ceg_jax.ceg.config import ModelConfig
 from ceg_jax.ceg.knowledge import KnowledgeRow
 from ceg_jax.ceg.relations import events_for, names_of
-from ceg_jax.data.records import Relation, Story
+from ceg_jax.data.records import SENTENCE_SLOT, Relation, Story, sentence_in_prompt
 from ceg_jax.decoding.writer import filler
 from ceg_jax.errors import Overlong, UserError
 from ceg_jax.storage import Place
@@ -24,6 +24,7 @@ from ceg_jax.storage import Place
 BOS, PAD, EOS = 0, 1, 2
 # The release decodes with transformers 4, which closes these gaps.
 _LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)")
+_AROUND_A_SENTENCE = re.compile(rf"([^<]*) {SENTENCE_SLOT}((?: [^\s<][^<]*)?)")
 CHUNK = 1024  # examples tokenised at once; bounds the memory held as Python objects
 START, END = (EOS, BOS), (EOS,)
 
@@ -221,7 +222,7 @@ def _tokenise_chunk(texts: Sequence[Text], tokenizer: BartTokenizer) -> Examples
     has_ending = np.array([text.ending is not None for text in texts])
 
     questions = [question for text in texts for question in text.questions]
-    prompts = tokenizer.encode_flat(q.relation.prompt_for(q.sentence, tokenizer.added) for q in questions)
+    prompts = _prompt_tokens(questions, tokenizer)
     events = tokenizer.encode_flat("" if question.event is None else " " + question.event for question in questions)
     has_event = np.array([question.event is not None for question in questions], bool)
     starts = Ragged.repeated(START, np.ones_like(has_event))
@@ -233,6 +234,21 @@ def _tokenise_chunk(texts: Sequence[Text], tokenizer: BartTokenizer) -> Examples
         prompt_lengths=len(START) + prompts.lengths(),
         event_counts=np.array([len(text.questions) for text in texts]),
     )
+
+
+def _prompt_tokens(questions: Sequence[Question], tokenizer: BartTokenizer) -> Ragged:
+    """Where no token can span a sentence's edges, each sentence and each relation's wording is tokenised only once."""
+    prompts, of_prompt = numbered([question.relation.prompt for question in questions])
+    sentences, of_sentence = numbered([question.sentence for question in questions])
+    wordings = [found for prompt in prompts if (found := _AROUND_A_SENTENCE.fullmatch(prompt))]
+    sentences = [sentence_in_prompt(sentence) for sentence in sentences]
+    if not (tokenizer.splits_at_words and len(wordings) == len(prompts) and all(sentences)):
+        return tokenizer.encode_flat(q.relation.prompt_for(q.sentence, tokenizer.added) for q in questions)
+    parts = tokenizer.encode_flat(
+        [*(part for found in wordings for part in found.groups()), *(" " + s for s in sentences)]
+    )
+    order = np.column_stack([2 * of_prompt, 2 * len(prompts) + of_sentence, 2 * of_prompt + 1])
+    return parts.take(order.ravel()).joined(np.full(len(order), 3))
 
 
 def _check_lengths(examples: Examples, texts: Sequence[Text], max_positions: int) -> None:

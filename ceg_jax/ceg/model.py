@@ -1,6 +1,7 @@
 """CEG: one shared encoder, an inference decoder that writes events, and a generation decoder that writes the ending."""
 
 import math
+from dataclasses import replace
 
 import flax.linen as nn
 import jax
@@ -14,6 +15,7 @@ from ceg_jax.ceg.config import ModelConfig
 from ceg_jax.nn.bart import Decoder, Encoder, States, concatenate
 from ceg_jax.nn.layers import INITIAL_WEIGHTS
 from ceg_jax.nn.loss import Losses, Term, labelled_logits, smoothed_loss
+from ceg_jax.settings import Compute
 from ceg_jax.storage.tensors import Params
 
 
@@ -102,4 +104,6 @@ def random_params(config: ModelConfig, key: Array) -> Params:
 
 
 def param_shapes(config: ModelConfig) -> Params:
-    return jax.eval_shape(lambda: random_params(config, jax.random.key(0)))
+    """A run asks many times, and JAX keeps the trace."""
+    initialise = jax.jit(random_params, static_argnums=0)
+    return initialise.eval_shape(replace(config, compute=Compute()), jax.eval_shape(jax.random.key, 0))

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from typing import Any
 
 from ceg_jax.cli.data_flags import names, whole_number
 from ceg_jax.cli.model_flags import start_jax
@@ -58,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
 
     from ceg_jax.hardware import scaling
     from ceg_jax.hardware.machine import Machine
-    from ceg_jax.hardware.plan import plan_stages
+    from ceg_jax.hardware.plan import Memo, plan_stages
     from ceg_jax.hardware.plan_report import describe, write_plan
     from ceg_jax.pipeline.config import load_settings, parse_overrides
     from ceg_jax.pipeline.experiment import open_run
@@ -73,12 +72,12 @@ def run(args: argparse.Namespace) -> None:
     ]
     for machine in machines:
         machine.mesh(settings.mesh.fsdp)  # nor should a mesh that cannot be made
-    batch_sizes, work = args.batch_sizes or [settings.joint.batch_size], dict[str, Any]()
+    batch_sizes, memo = args.batch_sizes or [settings.joint.batch_size], Memo()
     with never_silent():
         run = open_run(settings, estimate=True)
         machine, batch_size = machines[0], batch_sizes[0]
         if len(machines) * len(batch_sizes) > 1:
-            points = scaling.plan_points(run, machines, batch_sizes, args.output, work)
+            points = scaling.plan_points(run, machines, batch_sizes, args.output, memo)
             print(scaling.describe_points(points), end="\n\n", flush=True)
             if args.output:
                 from ceg_jax.hardware.scaling_figure import draw_scaling
@@ -87,7 +86,7 @@ def run(args: argparse.Namespace) -> None:
             chosen = scaling.recommended(points) or min(points, key=lambda point: point.peak_gb)
             machine, batch_size = next(m for m in machines if m.count == chosen.devices), chosen.batch_size
         ordered = [name for name in PLANNED_STAGES if name in wanted]
-        stages = list(plan_stages(scaling.resized(run, batch_size), machine, ordered, work))
+        stages = list(plan_stages(scaling.resized(run, batch_size), machine, ordered, memo))
     print(describe(stages, machine))
     if args.output:
         write_plan(args.output, stages, machine)

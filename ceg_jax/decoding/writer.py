@@ -53,7 +53,7 @@ class Written:
     def lists(self, items: Any) -> TokenLists:
         """`items` indexes [packs, items]."""
         tokens, lengths = np.asarray(self.tokens)[items], np.asarray(self.lengths)[items]
-        return [row[:length] for row, length in zip(tokens.tolist(), lengths.tolist(), strict=True)]
+        return in_groups(tokens[np.arange(tokens.shape[-1]) < lengths[:, None]].tolist(), lengths.tolist())
 
 
 def ending_strategy(options: DecodeOptions, steps: int, end: int) -> Strategy:

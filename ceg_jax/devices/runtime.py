@@ -1,6 +1,7 @@
 """Settings of the compiler and of the process."""
 
 import ctypes
+import gc
 import os
 import platform
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 import jax
 
 JAX_THAT_KNOWS_THE_OPTIONS = ((0, 10), (0, 11), (0, 12))  # XLA refuses an option that it does not know
+# At Python's 700, a batch's many small lists have it search all of a run's stories for cycles again and again.
+OBJECTS_BETWEEN_COLLECTIONS = 100_000
 CPU_OPTIONS = {
     # Its library's fused reductions are slower here than XLA's own loops.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
@@ -26,6 +29,7 @@ GPU_OPTIONS = {
 
 def configure() -> None:
     """Keeps compiled programs between runs. Call it before JAX's first computation."""
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
     if "://" in jax.config.values["jax_compilation_cache_dir"]:  # XLA's cache of tuned GPU kernels must be local

@@ -3,7 +3,7 @@
 import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from itertools import zip_longest
 from typing import Any
 
@@ -55,13 +55,14 @@ def bleu(sums: np.ndarray) -> np.ndarray:
     return 100 * np.exp(brevity + precision)
 
 
+@lru_cache(maxsize=2**15)  # every dev pass has the same targets
 def tokenize(text: str) -> Tokens:
     """Splits as the paper's scorer does. A run of spaces inside the text is a token too."""
     return tuple(token.text for token in _tokenizer()(text.strip()))
 
 
 def ngrams(tokens: Tokens, n: int) -> Counter[Tokens]:
-    return Counter(tokens[start : start + n] for start in range(len(tokens) - n + 1))
+    return Counter(zip(*(tokens[start:] for start in range(n)), strict=False))
 
 
 def score_title(key: str) -> str:

@@ -45,10 +45,10 @@ class Program:
         return cls(text, seconds, memory.argument_size_in_bytes, outputs, memory.temp_size_in_bytes)
 
     @classmethod
-    def uncompiled(cls, traced: Any, machine: Machine, trips: Sequence[int] = ()) -> "Program":
-        """Only its scratch space is known, which includes its results."""
+    def uncompiled(cls, traced: Any, machine: Machine, trips: Sequence[int], argument_bytes: int) -> "Program":
+        """Its scratch space includes its results."""
         found = arithmetic_of(traced, machine.rates, trips)
-        return cls("", found.seconds, 0, 0, found.scratch_bytes)
+        return cls("", found.seconds, argument_bytes, 0, found.scratch_bytes)
 
     @property
     def peak_bytes(self) -> int:
@@ -68,10 +68,12 @@ class Cost:
     main: Program  # at its commonest shape
 
 
-def programs_of(traced: Sequence[tuple[Any, Sequence[int]]], machine: Machine, hosts: int = 1) -> list[Program]:
-    """Each trace comes with the turns of its loops. They compile side by side, since most of that uses one core."""
+def programs_of(
+    traced: Sequence[tuple[Any, Sequence[int]]], state: Any, machine: Machine, hosts: int = 1
+) -> list[Program]:
+    """Each trace comes with the turns of its loops, and takes `state`. They compile side by side, a core each."""
     if not machine.devices:
-        return [Program.uncompiled(one, machine, trips) for one, trips in traced]
+        return [Program.uncompiled(one, machine, trips, bytes_on_a_device(state)) for one, trips in traced]
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         futures = [(threads.submit(one.lower().compile), trips) for one, trips in traced]
     programs = [Program.of(future.result(), machine, trips, hosts) for future, trips in futures]
@@ -96,16 +98,14 @@ def training_cost(stage: Stage, flops: Callable[[Any], float], machine: Machine)
     largest = max([commonest, *shapes, *batches.shapes], key=lambda shape: shape.work)
 
     traced = [(traced_step(stage, shape), ()) for shape in dict.fromkeys([commonest, largest])]
-    programs = programs_of(traced, machine, machine.hosts)
-    size = sum(count * shape.work for shape, count in shapes.items()) / len(sample) / commonest.work
     state = stage.abstract_state()
+    programs = programs_of(traced, state, machine, machine.hosts)
+    size = sum(count * shape.work for shape, count in shapes.items()) / len(sample) / commonest.work
     return Cost(
         steps=batches.steps,
         flop=flop / len(sample) * batches.steps,
         least_seconds=programs[0].least_seconds * size * batches.steps,
-        peak_bytes=max(
-            max(program.peak_bytes, program.scratch_bytes + bytes_on_a_device(state)) for program in programs
-        ),
+        peak_bytes=max(program.peak_bytes for program in programs),
         fixed_bytes=bytes_on_a_device((state, state.params)),  # the gradient is as large as the weights
         stories_at_once=division.packs_per_micro_batch * division.stories_per_pack,
         main=programs[0],
@@ -177,9 +177,8 @@ def decoding_cost(
     main = next(index for index, call in enumerate(usual) if call.trips)
     largest = max(by_program[main], key=lambda call: call.size)
     distinct = {call.signature: call for call in (largest, *usual)}
-    programs = dict(
-        zip(distinct, programs_of([(call.traced, call.trips) for call in distinct.values()], machine), strict=True)
-    )
+    traced = [(call.traced, call.trips) for call in distinct.values()]
+    programs = dict(zip(distinct, programs_of(traced, params, machine), strict=True))
 
     weights = held = peak = bytes_on_a_device(params)
     for call in [*usual[:main], largest, *usual[main + 1 :]]:

@@ -6,7 +6,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from ceg_jax.family.generation import stories_at_once
 from ceg_jax.family.run import DecodingWork, Run, TrainingWork, make_stage, warn_of_idle_devices
 from ceg_jax.hardware.costs import Cost, bytes_on_a_device, decoding_cost, training_cost
 from ceg_jax.hardware.machine import MEMORY_FRACTION, Machine
+from ceg_jax.hardware.waiting import decoding_wait, training_wait
 from ceg_jax.settings import DecodeOptions, Settings
 from ceg_jax.training.checkpoints import KEPT
 from ceg_jax.training.loop import has_dev_pass
@@ -37,12 +38,21 @@ class StagePlan:
     name: str
     cost: Cost
     disk_bytes: int  # at most
+    waiting_seconds: float  # for the host
     advice: str  # empty if it fits
 
 
-def plan_stages(run: Run, machine: Machine, wanted: Sequence[str], work: dict[Any, Any]) -> Iterator[StagePlan]:
-    """Yields those of the wanted stages that the run has. `work` keeps examples and plans for later calls on it."""
-    planner = _Planner(run, machine, work)
+@dataclass(frozen=True)
+class Memo:
+    """What one run's plans at several sizes have in common."""
+
+    work: dict[str, Any] = field(default_factory=dict)  # by stage
+    plans: dict[tuple[str, int, int], StagePlan] = field(default_factory=dict)  # by stage, devices and batch size
+
+
+def plan_stages(run: Run, machine: Machine, wanted: Sequence[str], memo: Memo) -> Iterator[StagePlan]:
+    """Yields those of the wanted stages that the run has."""
+    planner = _Planner(run, machine, memo.work)
     skipped = {name: reason for name in wanted if isinstance(reason := planner.work(name), str)}
     if skipped:
         reasons = " ".join(f"No {name} stage: {reason}." for name, reason in skipped.items())
@@ -53,13 +63,13 @@ def plan_stages(run: Run, machine: Machine, wanted: Sequence[str], work: dict[An
         if name in skipped:
             continue
         size = name, machine.count, run.settings.joint.batch_size
-        if size not in work:
+        if size not in memo.plans:
             log.info("%s the %s stage's programs.", "Compiling" if machine.devices else "Tracing", name)
             key = f"{name}.micro_batch_size" if isinstance(planner.work(name), TrainingWork) else "decode.batch_size"
             with sharding.explaining_out_of_memory(f"The {name} stage does not compile. Lower {key}."):
-                cost, disk_bytes = planner.cost(name)
-            work[size] = StagePlan(name, cost, disk_bytes, advice(key, cost, machine, run.settings))
-        yield work[size]
+                cost, disk_bytes, waiting = planner.cost(name)
+            memo.plans[size] = StagePlan(name, cost, disk_bytes, waiting, advice(key, cost, machine, run.settings))
+        yield memo.plans[size]
 
 
 def advice(key: str, cost: Cost, machine: Machine, settings: Settings) -> str:
@@ -86,22 +96,28 @@ class _Planner:
         self.run, self.machine, self.mesh = run, machine, machine.mesh(run.settings.mesh.fsdp)
         self._work, self._stage = work, functools.cache(self._new_stage)
 
-    def cost(self, name: str) -> tuple[Cost, int]:
-        """Also returns the stage's bytes of disk."""
+    def cost(self, name: str) -> tuple[Cost, int, float]:
+        """Also returns the stage's bytes of disk, and the seconds that its devices wait."""
         work = self.work(name)
         if isinstance(work, TrainingWork):
             warn_of_idle_devices(name, stage := self._stage(name))
             cost = self._fusing(
                 work.spec, lambda spec: training_cost(dataclasses.replace(stage, model=spec), spec.flops, self.machine)
             )
-            return cost, _training_disk(stage, self._dev_passes if name == "joint" else 0) + work.cache_bytes
-        cost = self._decoding(work.spec, work.options, work.passes)
+            passes = self._dev_passes if name == "joint" else 0
+            return (
+                cost,
+                _training_disk(stage, passes) + work.cache_bytes,
+                training_wait(stage, cost.least_seconds, passes),
+            )
+        cost, stories = self._decoding(work.spec, work.options, work.passes), list(itertools.chain(*work.passes))
+        wait = decoding_wait(stories, len(work.spec.relations), with_endings=name == "decoding")
         if name != "decoding":
-            return cost, _text_bytes(list(itertools.chain(*work.passes)), work.spec)
+            return cost, _text_bytes(stories, work.spec), wait
         # During a dev pass, the state of training stays where it is.
-        waiting = bytes_on_a_device(self._stage("joint").abstract_state()) if self._dev_passes else 0
-        cost = dataclasses.replace(cost, peak_bytes=cost.peak_bytes + waiting, fixed_bytes=cost.fixed_bytes + waiting)
-        return cost, _text_bytes(self.run.stories["test"], work.spec)
+        held = bytes_on_a_device(self._stage("joint").abstract_state()) if self._dev_passes else 0
+        cost = dataclasses.replace(cost, peak_bytes=cost.peak_bytes + held, fixed_bytes=cost.fixed_bytes + held)
+        return cost, _text_bytes(self.run.stories["test"], work.spec), wait
 
     def work(self, name: str) -> Any:
         if name == "decoding":

@@ -11,7 +11,8 @@ from ceg_jax.storage import Place, replacing_file, write_json
 
 NOTES = (
     "These are estimates. Memory is the compiler's plan for one device. The least time has every kernel at the "
-    "device's peak, with no compiling, saving or work on the host: a real run takes longer.",
+    "device's peak, so a real run takes longer.",
+    "The wait is for the host to read, tokenise, trace, save and score, on two fast cores with a warm compile cache.",
     "Events and endings that are not written yet have typical lengths, which also set the turns of the search's loops.",
 )
 UNCOMPILED_NOTE = (
@@ -29,6 +30,7 @@ def describe(stages: Sequence[StagePlan], machine: Machine) -> str:
             gigabytes(stage.cost.peak_bytes),
             gigabytes(stage.disk_bytes),
             duration(stage.cost.least_seconds),
+            duration(stage.waiting_seconds),
             "NO" if stage.advice else "yes",
         ]
         for stage in stages
@@ -36,8 +38,9 @@ def describe(stages: Sequence[StagePlan], machine: Machine) -> str:
     return "\n".join(
         [
             f"{machine.count} x {machine.kind}, each with {gigabytes(machine.usable_bytes)} GB for JAX\n",
-            render_table(["stage", "steps", "FLOP", "memory, GB", "disk, GB", "least time", "fits"], rows),
-            f"\nIn all, at least {duration(sum(stage.cost.least_seconds for stage in stages))}.",
+            render_table(["stage", "steps", "FLOP", "memory, GB", "disk, GB", "least time", "wait", "fits"], rows),
+            f"\nIn all, at least {duration(sum(stage.cost.least_seconds for stage in stages))} of the devices' work, "
+            f"and about {duration(sum(stage.waiting_seconds for stage in stages))} of waiting for the host.",
             *(
                 f"The {stage.name} stage does not fit: {stage.advice}. Then plan again."
                 for stage in stages
@@ -59,6 +62,7 @@ def write_plan(folder: Place, stages: Sequence[StagePlan], machine: Machine) -> 
             "peak_bytes": stage.cost.peak_bytes,
             "disk_bytes": stage.disk_bytes,
             "least_seconds": stage.cost.least_seconds,
+            "waiting_seconds": stage.waiting_seconds,
             "fits": not stage.advice,
             "advice": stage.advice or None,
             "main_program": {"peak_bytes": stage.cost.main.peak_bytes, "least_seconds": stage.cost.main.least_seconds},

@@ -8,7 +8,6 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 
@@ -19,7 +18,7 @@ from ceg_jax.evaluation.conditions import checked
 from ceg_jax.evaluation.tables import render_table
 from ceg_jax.family.run import Run
 from ceg_jax.hardware.machine import Machine, memory_fraction
-from ceg_jax.hardware.plan import plan_stages
+from ceg_jax.hardware.plan import Memo, plan_stages
 from ceg_jax.hardware.plan_report import duration
 from ceg_jax.settings import Settings
 from ceg_jax.storage import Place
@@ -60,7 +59,7 @@ def at_batch_size(settings: Settings, batch_size: int) -> Settings:
 
 
 def plan_points(
-    run: Run, machines: Sequence[Machine], batch_sizes: Sequence[int], folder: Place | None, work: dict[str, Any]
+    run: Run, machines: Sequence[Machine], batch_sizes: Sequence[int], folder: Place | None, memo: Memo
 ) -> list[Point]:
     """Writes the table after each point. It keeps the table's earlier points, and plans none of them again."""
     versions = __version__, jax.__version__, memory_fraction()
@@ -73,10 +72,10 @@ def plan_points(
         note = ", which is planned already" if key in known else ""
         log.info(f"Size {number} of {len(sizes)}: {machine.count} x {machine.kind} at a batch of {batch_size}{note}.")
         if key not in known:
-            known[key] = _plan_point(resized(run, batch_size), machine, work, identity)
+            known[key] = _plan_point(resized(run, batch_size), machine, memo, identity)
+            if folder:
+                _write_points(folder / TABLE, list(known.values()))
         points.append(known[key])
-        if folder:
-            _write_points(folder / TABLE, list(known.values()))
     return points
 
 
@@ -120,8 +119,8 @@ def describe_points(points: Sequence[Point]) -> str:
     )
 
 
-def _plan_point(run: Run, machine: Machine, work: dict[str, Any], identity: str) -> Point:
-    [stage] = plan_stages(run, machine, ["joint"], work)
+def _plan_point(run: Run, machine: Machine, memo: Memo, identity: str) -> Point:
+    [stage] = plan_stages(run, machine, ["joint"], memo)
     model, joint, cost = run.settings.model, run.settings.joint, stage.cost
     epochs = cost.steps / math.ceil((stories := len(run.trains_on("joint"))) / joint.batch_size)
     weights = sum(array.size for array in jax.tree.leaves(run.spec.param_shapes()))

@@ -2,13 +2,15 @@
 
 import csv
 import os
+import pkgutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from benchmarks import mechanisms, speed, workload
+from benchmarks import mechanisms, speed, waiting, workload
 from benchmarks.job import Result
 from benchmarks.scaling import COLUMNS
 from ceg_jax import load_model
@@ -97,3 +99,11 @@ def test_a_gate_that_ignores_its_input_is_reported_at_its_bias():
     model.params["reasoner"]["gate"] = {"kernel": 0 * model.params["reasoner"]["gate"]["kernel"], "bias": np.log([3])}
     *_, at_concepts, elsewhere = mechanisms.findings(model._spec, model.params, tiny.STORIES)
     assert "concepts: 0.750" in at_concepts and "other tokens: 0.750" in elsewhere
+
+
+def test_each_second_of_waiting_goes_to_the_innermost_part(monkeypatch):
+    monkeypatch.setattr(waiting, "time", SimpleNamespace(perf_counter=iter([0, 1, 3, 7, 15]).__next__))
+    stopwatch = waiting.Stopwatch()
+    stopwatch.timed("outer", stopwatch.timed("inner", list))()
+    assert stopwatch.seconds == {waiting.REST: 1, "outer": 2 + 8, "inner": 4}
+    assert all(pkgutil.resolve_name(f"ceg_jax.{name}") for names in waiting.PARTS.values() for name in names)

@@ -111,3 +111,16 @@ def test_a_mistake_is_explained(ceg, tmp_path, monkeypatch, flag, message):
     path = list(sys.path)
     status, _, error = ceg("plan", "--config=joint", flag)
     assert status == 2 and message in error and sys.path == path
+
+
+def test_the_wait_for_the_host_grows_with_the_saves_and_the_dev_passes(ceg, world, tmp_path):
+    def waits(changes):
+        settings = world.settings({"model.memory": "none", "data.knowledge": "", "joint.epochs": 6} | changes)
+        status, printed, _ = ceg("plan", "--config=joint", "--device=v5e", f"--output={tmp_path}", *settings)
+        assert status == 0 and "of waiting for the host" in printed
+        return [
+            stage["waiting_seconds"] for stage in json.loads((tmp_path / "plan.json").read_text())["stages"].values()
+        ]
+
+    fewer, more = (waits({"joint.checkpoint_every": n, "joint.evals_per_epoch": int(n == 1)}) for n in (6, 1))
+    assert len(more) == 2 and all(0 < less < most for less, most in zip(fewer, more, strict=True))

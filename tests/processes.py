@@ -83,7 +83,7 @@ def _run_with_signal(name, function, call, *arguments):
         self.wait()
 
     setattr(owner, attribute, signalling)
-    if name == "SIGKILL":
+    if name == "SIGKILL" and "--distributed" not in arguments:  # the other host would not wait
         Checkpoints.save = save_at_once
     return main(arguments)
 

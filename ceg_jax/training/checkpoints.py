@@ -13,15 +13,18 @@ import secrets
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore
+from etils import epath
 
 from ceg_jax import storage
 from ceg_jax.devices import hosts, runtime, sharding
@@ -46,6 +49,17 @@ _SYSTEM_FAULT = re.compile(
 )
 
 
+class _ShardHandler(ocp.type_handlers.NumpyHandler):
+    """orbax's own writes only on the first host. This also leaves out compression, which gains little on weights."""
+
+    async def serialize(self, values: Sequence[np.ndarray], infos: Sequence[Any], args: Any = None) -> list[Any]:
+        for shard, info in zip(values, infos, strict=True):
+            spec = ocp.type_handlers.get_json_tspec_write(info, True, shard.shape, shard.shape, shard.dtype, 0)
+            spec["metadata"]["compressor"] = None
+            await (await tensorstore.open(spec, create=True, context=info.ts_context)).write(shard)
+        return []
+
+
 class Checkpoints:
     """A checkpoint has a part from each host. It counts only once every part has been read back."""
 
@@ -57,13 +71,12 @@ class Checkpoints:
         self._launch = hosts.on_lead(lambda: secrets.token_hex(4))
         host = jax.process_index()
         alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-        # The shards are copies already. Format version 1 stored them under JAX's type.
-        arrays = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
+        # Format version 1 stored its arrays under JAX's type.
         registry = ocp.type_handlers.create_type_handler_registry(
-            (np.ndarray, arrays), (jax.Array, ocp.type_handlers.ArrayHandler())
+            (np.ndarray, _ShardHandler()), (jax.Array, ocp.type_handlers.ArrayHandler())
         )
-        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, type_handler_registry=registry)
-        self._checkpointer = ocp.Checkpointer(handler, multiprocessing_options=alone)
+        self._handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, type_handler_registry=registry)
+        self._checkpointer = ocp.Checkpointer(self._handler, multiprocessing_options=alone)
 
     def steps(self) -> list[int]:
         return checkpoint_steps(self._folder)
@@ -188,7 +201,7 @@ class Checkpoints:
         unexplained = 0
         try:
             with _plainly_named(folder) as path:
-                shapes, tree = jax.tree.flatten(self._checkpointer.metadata(path).item_metadata.tree)
+                shapes, tree = jax.tree.flatten(self._handler.metadata(epath.Path(path)).tree)
                 shares = np.cumsum([math.prod(x.shape) * x.dtype.itemsize for x in shapes]) // BYTES_READ_AT_ONCE
                 as_numpy = jax.tree.unflatten(tree, [ocp.RestoreArgs(restore_type=np.ndarray)] * len(shapes))
                 for share in np.unique(shares):

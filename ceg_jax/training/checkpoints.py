@@ -4,6 +4,7 @@ Each host writes its own shards as an orbax checkpoint of its own, and reads all
 leaves none waiting in orbax, and a bucket is reached as for any other file.
 """
 
+import asyncio
 import functools
 import glob
 import logging
@@ -53,10 +54,13 @@ class _ShardHandler(ocp.type_handlers.NumpyHandler):
     """orbax's own writes only on the first host. This also leaves out compression, which gains little on weights."""
 
     async def serialize(self, values: Sequence[np.ndarray], infos: Sequence[Any], args: Any = None) -> list[Any]:
-        for shard, info in zip(values, infos, strict=True):
+        async def write(shard: np.ndarray, info: Any) -> None:
             spec = ocp.type_handlers.get_json_tspec_write(info, True, shard.shape, shard.shape, shard.dtype, 0)
             spec["metadata"]["compressor"] = None
-            await (await tensorstore.open(spec, create=True, context=info.ts_context)).write(shard)
+            store = await tensorstore.open(spec, create=True, context=info.ts_context)
+            await store.write(shard, can_reference_source_data_indefinitely=True)
+
+        await asyncio.gather(*map(write, values, infos))
         return []
 
 

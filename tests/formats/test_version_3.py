@@ -31,3 +31,10 @@ def test_the_run_is_finished_and_can_be_extended(ceg, run):
     status, _, log = ceg("train", "--extend=run", "--workdir=longer", "--config.joint.epochs=3")
     assert status == 0 and "Continuing the joint model from step 2" in log and "Training the endings" not in log
     assert [line["stories"] for line in read_lines(Path("longer/joint/metrics.jsonl")) if "loss" in line] == [3] * 3
+
+
+def test_a_checkpoint_that_two_hosts_wrote_in_shards_continues_on_one(ceg, run):
+    shutil.rmtree(run / "joint" / "checkpoints")
+    Path("two_hosts").rename(run / "joint" / "checkpoints")
+    status, _, log = ceg("train", "--extend=run", "--workdir=longer", "--config.joint.epochs=3")
+    assert status == 0 and "Continuing the joint model from step 2" in log and "warning" not in log

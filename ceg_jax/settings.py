@@ -184,6 +184,7 @@ class MeshSettings:
 @dataclass(frozen=True)
 class LogSettings:
     profile_steps: str = ""
+    wandb: str = ""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"([1-9]\d*(-\d+)?)?", steps := self.profile_steps):

@@ -17,9 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ceg_jax.evaluation.comparison import render_comparison, warnings
-    from ceg_jax.evaluation.systems import locate
+    from ceg_jax.evaluation.systems import locate, with_floors
 
-    systems = select_systems(args, locate(args.systems), copy=args.copy)
+    systems = with_floors(select_systems(args, locate(args.systems)), copy=args.copy, fixed=args.fixed)
     comparison = compare_systems(args, systems)
     print(render_comparison(comparison, args.format))
     for warning in warnings(comparison):

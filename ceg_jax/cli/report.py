@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ceg_jax.evaluation.comparison import warnings
     from ceg_jax.evaluation.report import render_report
-    from ceg_jax.evaluation.systems import locate
+    from ceg_jax.evaluation.systems import locate, with_floors
 
     if args.output.suffix.lower() not in (".html", ".htm") or args.output.is_dir():
         raise UserError(f"--output names the page's file, such as report.html, and {args.output} is not one.")
@@ -29,7 +29,8 @@ def run(args: argparse.Namespace) -> None:
     for location in locations:
         if location.is_unfinished:
             logger.warning("%s has not finished, so the page has only its curves.", location.path)
-    systems = select_systems(args, [location for location in locations if not location.is_unfinished], copy=args.copy)
+    systems = select_systems(args, [location for location in locations if not location.is_unfinished])
+    systems = with_floors(systems, copy=args.copy, fixed=args.fixed)
     comparison = None
     if systems:
         comparison = compare_systems(args, systems)

@@ -11,7 +11,9 @@ from ceg_jax.evaluation.tables import FORMATS, render_table
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", default="ablation", help="without --grid, one that has VARIANTS (%(default)s)")
-    parser.add_argument("--variants", type=names, metavar="A,B", help="default: all of the config's; with --grid, none")
+    parser.add_argument(
+        "--variants", type=names, metavar="A,B", help="default: the config's ablations; with --grid, none"
+    )
     parser.add_argument(
         "--grid", action="append", default=[], metavar="KEY=A,B", help="values to try for a key; may be repeated"
     )
@@ -25,19 +27,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ceg_jax.experiments.grid import parse_grid
-    from ceg_jax.experiments.sweep import plan_sweep, summarise
+    from ceg_jax.experiments.sweep import default_variants, plan_sweep, summarise
+    from ceg_jax.experiments.sweep_figure import write_figures
     from ceg_jax.pipeline.config import load_settings, parse_overrides, split_name, variants_of
     from ceg_jax.storage.run_folder import RunFolder
 
     overrides, grid = parse_overrides(args.overrides), parse_grid(args.grid)
-    variants = args.variants or ([""] if grid else variants_of(args.config))
+    variants = args.variants or ([""] if grid else default_variants(args.config))
     if variants != [""] and (split_name(args.config)[1] or not variants_of(args.config)):
         raise UserError(
             f"{args.config} is not a config with VARIANTS, such as ablation. "
             "--variants chooses among them, and --grid varies any config's keys."
         )
     seeds = args.seeds or [load_settings(args.config, overrides).seed]
-    launches = plan_sweep(args.config, variants, seeds, overrides, RunFolder.at(args.workdir).root, grid)
+    root = RunFolder.at(args.workdir).root
+    launches = plan_sweep(args.config, variants, seeds, overrides, root, grid)
     if args.dry_run:
         print("\n".join(launch.command for launch in launches))
         return 0
@@ -49,6 +53,7 @@ def run(args: argparse.Namespace) -> int:
         if launch.variant:
             runs[launch.variant].append(launch.workdir)
     print(render_table(*summarise(runs), args.format))
+    write_figures(launches, root)
     return 0
 
 

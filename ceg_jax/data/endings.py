@@ -21,6 +21,7 @@ from ceg_jax.storage import Place
 
 logger = logging.getLogger(__name__)
 
+ENDINGS = "endings.txt"  # in an outside system's folder, in place of predictions.jsonl
 GENERATION = "generation.json"  # the settings of `ceg generate`, beside its predictions
 
 # Some readers take these for line ends, and UTF-8 has no surrogates.
@@ -81,7 +82,8 @@ def read_targets(
 def prediction_line(prediction: Prediction, **more: Any) -> str:
     """Returns one line of predictions.jsonl, without a line end."""
     always = {name: getattr(prediction, name) for name in ("story", "target", "ending", "relations", "events")}
-    sometimes = {name: getattr(prediction, name) for name in ("samples", "event_scores", "kept_events")} | more
+    sometimes = {name: getattr(prediction, name) for name in ("samples", "event_scores", "kept_events", "scores")}
+    sometimes |= more
     line = json.dumps(always | {name: value for name, value in sometimes.items() if value}, ensure_ascii=False)
     return _STAYS_ESCAPED.sub(lambda match: f"\\u{ord(match[0]):04x}", line)
 
@@ -131,8 +133,8 @@ def _predictions(path: Place, as_written: bool) -> Iterator[tuple[Prediction, st
         scores, kept = (record.numbers(key) if key in record else () for key in ("event_scores", "kept_events"))
         if (scores and len(scores) != len(events)) or not set(kept) <= set(range(len(scores))):
             raise UserError(f"{record.origin}: its event_scores or kept_events do not fit its {len(events)} events.")
-        chosen = scores, tuple(map(int, kept))
-        yield Prediction(story, target, record.text("ending"), relations, events, samples, *chosen), record.origin
+        rest = relations, events, samples, scores, tuple(map(int, kept)), record.named_numbers("scores")
+        yield Prediction(story, target, record.text("ending"), *rest), record.origin
 
 
 def _reviewed(

@@ -47,6 +47,11 @@ class Record:
             raise self._wrong(key, "a list of numbers")
         return tuple(value)
 
+    def named_numbers(self, key: str) -> dict[str, float]:
+        """Returns the entries that are numbers, true or false. Whoever needs one of the others can say so."""
+        entries = value.items() if isinstance(value := self.fields.get(key), dict) else ()
+        return {name: float(number) for name, number in entries if _is_number(number) or type(number) is bool}
+
     def integer(self, key: str) -> int:
         value = self._value(key)
         if type(value) not in (int, float) or value % 1 != 0:  # pandas writes 2 as 2.0

@@ -1,7 +1,7 @@
 """What the readers produce and the rest of the package passes around."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ceg_jax.errors import UserError, public
@@ -56,6 +56,7 @@ class Prediction:
     samples: tuple[str, ...] = ()  # every sampled ending, when sampling
     event_scores: tuple[float, ...] = ()  # from a model that chooses events
     kept_events: tuple[int, ...] = ()  # the places in `events` of those that it chose
+    scores: Mapping[str, float] = field(default_factory=dict, hash=False)  # the user's own, by name
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,13 +1,15 @@
 """A further metric of several systems, with its significance where that is valid."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ceg_jax.data.likelihoods import LIKELIHOODS, read_likelihoods
 from ceg_jax.data.records import Likelihood
-from ceg_jax.evaluation.extra_metrics import PERPLEXITY, TITLES, Measured, perplexity
+from ceg_jax.errors import UserError
+from ceg_jax.evaluation.extra_metrics import BERTSCORE, PERPLEXITY, TITLES, Measured, mean_of, perplexity
+from ceg_jax.evaluation.metrics import SCORE_KEYS, USUAL_KEYS
 from ceg_jax.evaluation.results import Scoring
 from ceg_jax.evaluation.significance import Tested, paired_bootstrap
 from ceg_jax.evaluation.systems import System
@@ -24,7 +26,27 @@ class Column:
 
     @property
     def title(self) -> str:
-        return TITLES[self.key]
+        return TITLES.get(self.key, self.key)
+
+    @property
+    def digits(self) -> int:
+        """Ours run to 100, and a user's own often to 1 or 5."""
+        return 2 if self.key in TITLES else 3
+
+
+def metric_keys(names: Iterable[str]) -> list[str]:
+    """Finds our metrics however they are spelled. Any other name stays as it is: it is one of the user's own."""
+    ours = {key: [key] for key in (*USUAL_KEYS, *TITLES)} | {_plain(title): [key] for key, title in TITLES.items()}
+    ours["all"] = [*SCORE_KEYS, *(key for key in TITLES if key != BERTSCORE)]
+    return list(dict.fromkeys(key for name in names for key in ours.get(_plain(name), [name])))
+
+
+def refuse_hidden_scores(systems: Sequence[System], chosen: Sequence[str]) -> None:
+    """A user who asks for a score of their own must not get our metric of that name."""
+    for system in systems:
+        for name in _own_names([system]):
+            if (keys := set(metric_keys([name]))) <= set(chosen) and keys <= {*USUAL_KEYS, *TITLES}:
+                raise UserError(f"{system.name} has a score {name!r}, which is the name of a metric here. Rename it.")
 
 
 def column_of(
@@ -32,9 +54,39 @@ def column_of(
 ) -> Column:
     if key == PERPLEXITY:
         return _perplexities(systems, baseline, seed)
+    if key not in TITLES:
+        return _own_scores(key, systems, baseline, seed)
     measured = {system.name: [scoring.measure(key, run, targets) for run in system.runs] for system in systems}
     signature = measured[baseline][0].signature
     return Column(key, _tests(measured, baseline, seed), list(measured), signature and f"{TITLES[key]}: {signature}")
+
+
+def _own_scores(key: str, systems: Sequence[System], baseline: str, seed: int) -> Column:
+    if not (having := [system for system in systems if key in _own_names([system])]):
+        raise UserError(
+            f"The metric {key!r} is not one of bleu_N, distinct_N, {', '.join(TITLES)} or all. The numbers in these "
+            f"systems' own `scores` are: {', '.join(map(repr, _own_names(systems))) or 'none'}."
+        )
+    for system in having:
+        for place, run in zip([*system.folders, system.name], system.runs, strict=False):  # a lone file has no folder
+            if lacking := [number for number, line in enumerate(run, 1) if key not in line.scores]:
+                raise UserError(
+                    f"{place}: story {lacking[0]} has no number for {key!r} in its `scores` ({len(lacking):,} of "
+                    f"{len(run):,} have none). A mean over other stories would not compare."
+                )
+    measured = {system.name: [mean_of([line.scores[key] for line in run]) for run in system.runs] for system in having}
+    note = f"{key} is the mean of the scores that came with the endings."
+    if baseline not in measured:
+        return Column(key, _tests(measured, baseline, seed), [], f"{note} It is not tested: {baseline} has none.")
+    return Column(key, _tests(measured, baseline, seed), list(measured), note)
+
+
+def _own_names(systems: Sequence[System]) -> list[str]:
+    return sorted({name for system in systems for run in system.runs for line in run for name in line.scores})
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("-", "_")
 
 
 def _perplexities(systems: Sequence[System], baseline: str, seed: int) -> Column:
@@ -44,6 +96,8 @@ def _perplexities(systems: Sequence[System], baseline: str, seed: int) -> Column
     note = f"Perplexity is the gold endings', given the events that were read, from each system's {LIKELIHOODS}."
     if untested := [name for name in known if name not in paired]:
         note += f" Not tested, for want of a baseline with the same tokens: {', '.join(untested)}."
+    if lacking := [system.name for system in systems if system.name not in known and not system.is_floor]:
+        note += f" That file is missing, for one seed or all, from: {', '.join(lacking)}."
     measured = {name: list(map(perplexity, runs)) for name, runs in known.items()}
     is_mixed = len(set().union(*units.values())) > 1
     return Column(PERPLEXITY, _tests(measured, baseline, seed) if known else {}, paired, note, is_mixed)

@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -10,18 +9,22 @@ import numpy as np
 
 from ceg_jax.data.preview import counted
 from ceg_jax.errors import UserError
-from ceg_jax.evaluation.columns import Column, column_of
+from ceg_jax.evaluation.columns import Column, column_of, metric_keys, refuse_hidden_scores
+from ceg_jax.evaluation.compared import Comparison, Result
 from ceg_jax.evaluation.conditions import caveats
+from ceg_jax.evaluation.extra_metrics import LOWER_IS_BETTER, TITLES
 from ceg_jax.evaluation.metrics import (
     BLEU_KEYS,
     DISTINCT_KEYS,
     LOWERCASE,
     SCORE_KEYS,
+    USUAL_KEYS,
     bleu,
     bleu_statistics,
     score_endings,
     score_title,
 )
+from ceg_jax.evaluation.paper_table import paper_table
 from ceg_jax.evaluation.published import PUBLISHED, TEST_STORIES, Published, difference_from_test_set
 from ceg_jax.evaluation.results import Scoring
 from ceg_jax.evaluation.significance import (
@@ -30,62 +33,19 @@ from ceg_jax.evaluation.significance import (
     FEW_STORIES_NOTE,
     RESAMPLES,
     TEST_COLUMNS,
-    Tested,
     baseline_place,
+    p_cell,
     paired_bootstrap,
 )
 from ceg_jax.evaluation.systems import System
 from ceg_jax.evaluation.tables import render_note, render_table, with_notes
 
+_CORRECTED = "Holm's p"
+
 
 class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
-
-
-@dataclass(frozen=True, slots=True)
-class Result:
-    name: str
-    bleu: Sequence[Tested]
-    distinct: Sequence[float]
-    seeds: int
-    caveats: Sequence[str]
-
-
-@dataclass(frozen=True, slots=True)
-class Comparison:
-    results: Sequence[Result]
-    lowercased: Sequence[Result]
-    further: Sequence[Column]
-    references: int  # the most that a story has
-    published: Sequence[Published]
-    baseline: str
-    stories: int
-    seed: int
-    is_sample: bool
-    unlike_published: str  # how the stories differ from those of the published rows, if they do
-
-    def mark(self, result: Result, *more: str) -> str:
-        """Goes in each of our rows, so that it stays with a row that is copied elsewhere."""
-        marks = {
-            "sample data": self.is_sample,
-            f"mean of {result.seeds} seeds": result.seeds > 1,
-            f"{counted(self.stories)}, not the paper's test set": self.unlike_published,
-            f"up to {self.references} references": self.published and self.references > 1,
-        }
-        return "; ".join([*result.caveats, *(mark for mark, holds in marks.items() if holds), *more])
-
-    def published_mark(self, row: Published) -> str:
-        if self.unlike_published:
-            return f"{row.mark}; not comparable: a test set of {row.stories:,} stories"
-        return f"{row.mark}; not comparable: one reference" if self.references > 1 else row.mark
-
-    def difference_mark(self, result: Result, lowercased: bool = False) -> str:
-        """A difference is no fairer than either of its sides."""
-        baseline = next(
-            each for each in (self.lowercased if lowercased else self.results) if each.name == self.baseline
-        )
-        return "; ".join([*result.caveats, *(f"{baseline.name}: {caveat}" for caveat in baseline.caveats)])
 
 
 def compare(
@@ -95,6 +55,7 @@ def compare(
     published: bool = False,
     seed: int = 0,
     scoring: Scoring | None = None,
+    lower_is_better: Sequence[str] = (),
 ) -> Comparison:
     """Scores systems that `read_systems` has read. The baseline is the first, unless one is named."""
     names = [system.name for system in systems]
@@ -102,6 +63,10 @@ def compare(
     _require_targets(systems[0])
     scoring = scoring or Scoring()
     targets = scoring.targets(systems[0].predictions)
+    refuse_hidden_scores(systems, scoring.shown)
+    further = [key for key in scoring.shown if key not in USUAL_KEYS]
+    if strays := [key for key in metric_keys(lower_is_better) if key not in further or key in TITLES]:
+        raise UserError(f"--lower_is_better is for those of --metrics that are your own, and {strays[0]!r} is not.")
 
     def results(cased: Callable[[str], str]) -> list[Result]:
         gold, runs = [list(map(cased, own)) for own in targets], [system.runs for system in systems]
@@ -115,12 +80,14 @@ def compare(
         for own, mark in zip(endings, marks, strict=True):
             if "".join(own[0]).islower() and not "".join(texts[0] for texts in gold).islower():
                 mark.append("no capitals: read the lowercased scores")
-        return list(map(Result, names, tests, distinct, map(len, runs), marks))
+        return list(map(Result, names, tests, distinct, map(len, runs), marks, (system.is_floor for system in systems)))
 
     return Comparison(
         results=results(str),
         lowercased=results(str.lower),
-        further=[column_of(key, systems, targets, scoring, names[place], seed) for key in scoring.shown],
+        further=[column_of(key, systems, targets, scoring, names[place], seed) for key in further],
+        chosen=scoring.shown or SCORE_KEYS,
+        lower_is_better=[*LOWER_IS_BETTER, *lower_is_better],
         references=max(map(len, targets)),
         published=PUBLISHED if published else (),
         baseline=names[place],
@@ -133,7 +100,9 @@ def compare(
 
 def render_comparison(comparison: Comparison, format: str) -> str:
     if format == "csv":
-        return render_table(*_flat_table(comparison), format)
+        return render_table(*flat_table(comparison), format)
+    if format == "latex":
+        return paper_table(comparison)
     tables = [make(comparison, lowercased) for lowercased in (False, True) for make in (score_table, difference_table)]
     tables += further_tables(comparison)
     lines = "\n".join(render_note(note, format) for note in notes(comparison))
@@ -144,7 +113,7 @@ def score_table(comparison: Comparison, lowercased: bool = False) -> Table:
     rows = [
         [
             result.name,
-            *(test.score.with_margin for test in result.bleu),
+            *(test.score.with_margin() for test in result.bleu),
             *(f"{score:.2f}" for score in result.distinct),
             comparison.mark(result),
         ]
@@ -157,13 +126,19 @@ def score_table(comparison: Comparison, lowercased: bool = False) -> Table:
 
 def difference_table(comparison: Comparison, lowercased: bool = False) -> Table:
     rows = [
-        [result.name, score_title(key), *test.difference_cells(), comparison.difference_mark(result, lowercased)]
+        [
+            result.name,
+            score_title(key),
+            *test.difference_cells(),
+            p_cell(comparison.corrected.get((result.name, LOWERCASE * lowercased + key))),
+            comparison.difference_mark(result, lowercased),
+        ]
         for result in (comparison.lowercased if lowercased else comparison.results)
         if result.name != comparison.baseline
         for key, test in zip(BLEU_KEYS, result.bleu, strict=True)
     ]
     title = f"Against {comparison.baseline}" + (", lowercased" if lowercased else "")
-    return Table(*with_notes([title, "Score", *DIFFERENCE_TITLES], rows))
+    return Table(*with_notes([title, "Score", *DIFFERENCE_TITLES, _CORRECTED], rows))
 
 
 def further_tables(comparison: Comparison) -> list[Table]:
@@ -173,20 +148,26 @@ def further_tables(comparison: Comparison) -> list[Table]:
     scores = [
         [
             result.name,
-            *(column.tests[result.name].score.with_margin if result.name in column.tests else "" for column in columns),
-            comparison.mark(result, *_further_caveats(comparison, result)),
+            *(test.score.with_margin(c.digits) if (test := c.tests.get(result.name)) else "" for c in columns),
+            comparison.mark(result, *comparison.further_caveats(result)),
         ]
         for result in comparison.results
     ]
     differences = [
-        [result.name, column.title, *column.tests[result.name].difference_cells(), comparison.difference_mark(result)]
+        [
+            result.name,
+            column.title,
+            *column.tests[result.name].difference_cells(column.digits),
+            p_cell(comparison.corrected[result.name, column.key]),
+            comparison.difference_mark(result),
+        ]
         for result in comparison.results
         for column in columns
         if result.name != comparison.baseline and result.name in column.paired
     ]
     return [
         Table(*with_notes(["System", *(column.title for column in columns)], scores)),
-        Table(*with_notes([f"Against {comparison.baseline}", "Score", *DIFFERENCE_TITLES], differences)),
+        Table(*with_notes([f"Against {comparison.baseline}", "Score", *DIFFERENCE_TITLES, _CORRECTED], differences)),
     ]
 
 
@@ -197,8 +178,13 @@ def notes(comparison: Comparison) -> list[str]:
         f"± is half the width of a 95% interval. Intervals and two-sided p-values are from {RESAMPLES:,} paired "
         f"resamples of the stories, with seed {comparison.seed}."
     )
+    if len(comparison.corrected) > 1:
+        tests += (
+            f" {_CORRECTED} corrects for the {len(comparison.corrected)} tests that have one; --metrics chooses them."
+        )
     return [
         f"{counted(comparison.stories)}. {tests}",
+        *comparison.floor_notes,
         *([FEW_STORIES_NOTE] if comparison.stories < FEW_STORIES else []),
         *([seeds] if any(result.seeds > 1 for result in comparison.results) else []),
         *([f"A story has up to {comparison.references} references."] if comparison.references > 1 else []),
@@ -224,7 +210,7 @@ def warnings(comparison: Comparison) -> list[str]:
     return found
 
 
-def _flat_table(comparison: Comparison) -> Table:
+def flat_table(comparison: Comparison) -> Table:
     """Everything in one table with a number a cell, for a script or a spreadsheet."""
     keys = [*SCORE_KEYS, *(f"{key}_{column}" for key in BLEU_KEYS for column in TEST_COLUMNS)]
 
@@ -239,7 +225,7 @@ def _flat_table(comparison: Comparison) -> Table:
     stories, baseline, nothing = str(comparison.stories), comparison.baseline, [""] * len(keys)
     rows = []
     for result, lowercased in zip(comparison.results, comparison.lowercased, strict=True):
-        mark = comparison.mark(result, *_further_caveats(comparison, result))
+        mark = comparison.mark(result, *comparison.further_caveats(result))
         rows.append([result.name, mark, stories, *cells(result), baseline, str(result.seeds), *cells(lowercased)])
     for row in comparison.published:
         figures = [*_cells(row), *nothing[len(SCORE_KEYS) :]]
@@ -251,12 +237,14 @@ def _flat_table(comparison: Comparison) -> Table:
         for line, result in zip_longest(rows, comparison.results):
             line += further_cells(column, result.name) if result else []
             line += [""] * (len(header) - len(line))
+    for key in (key for key in comparison.chosen if key.removeprefix(LOWERCASE) not in DISTINCT_KEYS):
+        header.append(f"{key}_p_holm")
+        for line, result in zip_longest(rows, comparison.results):
+            p = comparison.corrected.get((result.name, key)) if result else None
+            line.append("" if p is None else f"{p:.4f}")
+    if repeated := [name for name in header if header.count(name) > 1]:
+        raise UserError(f"Two columns would be named {repeated[0]!r}. Rename that score of yours.")
     return Table(header, rows)
-
-
-def _further_caveats(comparison: Comparison, result: Result) -> list[str]:
-    mixed = (column for column in comparison.further if column.is_of_mixed_tokens and result.name in column.tests)
-    return [f"{column.title} is not comparable: the systems' tokens differ" for column in mixed]
 
 
 def _cells(row: Published) -> list[str]:

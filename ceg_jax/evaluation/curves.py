@@ -14,6 +14,8 @@ from ceg_jax.settings import STAGES
 from ceg_jax.storage import Place, parse_json
 
 MAX_POINTS = 300  # the paper's recipe takes 180,000 steps
+LOG = "metrics.jsonl"
+_OUTSIDE = "outside"  # stands for the stage of a log that another program wrote
 _DEV = "Dev BLEU-1"
 _INK, _GRID = "#5d6673", "#e6e8ec"
 
@@ -28,9 +30,10 @@ def read_charts(runs: Mapping[str, Place]) -> list[Chart]:
     """Returns the charts for which at least one run has figures."""
     curves: dict[str, dict[str, np.ndarray]] = {}
     for name, folder in runs.items():
-        for stage in STAGES:
-            for title, points in _read_log(folder / stage / "metrics.jsonl", stage).items():
-                curves.setdefault(title, {})[name] = _thinned(np.array(points))
+        logs = {stage: _read_log(folder / stage / LOG, stage) for stage in STAGES}
+        logs[_OUTSIDE] = _read_log(folder / LOG, _OUTSIDE)
+        for title, points in (entry for log in logs.values() for entry in log.items()):
+            curves.setdefault(title, {})[name] = _thinned(np.array(sorted(points)))
     return [
         Chart(title, curves[title])
         for title in sorted(curves, key=lambda t: (t != _title(STAGES[0], "loss"), t == _DEV))
@@ -62,7 +65,9 @@ def draw(chart: Chart, colours: Mapping[str, str]) -> bytes:
 
 def _title(stage: str, key: str) -> str | None:
     """Names the chart that a key of the log is drawn in: each term of the model's loss has its own."""
-    if stage != "joint":
+    if stage == _OUTSIDE and key == "loss":
+        return "Ending loss"
+    if stage not in ("joint", _OUTSIDE):
         return f"{stage.capitalize()} stage loss" if key == "loss" else None
     if key.endswith("_loss"):
         return key.replace("_", " ").capitalize()
@@ -74,12 +79,16 @@ def _read_log(path: Place, stage: str) -> dict[str, list[tuple[float, float]]]:
     for number, line in enumerate(read_lines(path) if path.exists() else (), 1):
         try:
             record: Any = parse_json(line)
-            for key, value in record.items():
-                if (title := _title(stage, key)) and value is not None and math.isfinite(value):
+            # Where a line has both, ending_loss is the ending's, and loss is a sum of terms.
+            keys = sorted(record.keys(), key=lambda key: key != "loss")
+            for title, value in {_title(stage, key): record[key] for key in keys}.items():
+                if title and value is not None and math.isfinite(value):
                     points.setdefault(title, []).append((float(record["step"]), value))
         except (ValueError, AttributeError, KeyError, TypeError) as error:
             if line.strip() and line.endswith("\n"):  # a run in progress may be halfway through its last line
-                raise UserError(f"{path}, row {number}: this is not a line of a training log.") from error
+                raise UserError(
+                    f'{path}, row {number}: this is not a line of a training log, such as {{"step": 1, "loss": 2.5}}.'
+                ) from error
     return points
 
 

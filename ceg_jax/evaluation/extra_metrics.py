@@ -20,6 +20,7 @@ TITLES = {
 }
 OF_TEXT = ("rouge_l", "chrf", "sacrebleu", "context_repetition")  # these need no model
 PERPLEXITY, BERTSCORE = "ending_perplexity", "bertscore"
+LOWER_IS_BETTER = ("context_repetition", PERPLEXITY)
 
 
 @dataclass(frozen=True, slots=True)

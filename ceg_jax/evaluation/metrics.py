@@ -16,6 +16,7 @@ BLEU_KEYS = tuple(f"bleu_{n}" for n in ORDERS)
 DISTINCT_KEYS = tuple(f"distinct_{n}" for n in ORDERS)
 SCORE_KEYS = BLEU_KEYS + DISTINCT_KEYS
 LOWERCASE = "lowercase_"  # starts the key of a score that lowercases endings and targets first
+USUAL_KEYS = (*SCORE_KEYS, *(LOWERCASE + key for key in SCORE_KEYS))  # every comparison has these
 
 Tokens = tuple[str, ...]
 Target = str | Sequence[str]  # a story's gold ending, or several

@@ -1,6 +1,7 @@
 """One self-contained HTML page of scores, training curves and case studies."""
 
 import base64
+import logging
 from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
@@ -10,18 +11,25 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from ceg_jax.data.leftovers import leftovers
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.comparison import Comparison, difference_table, further_tables, notes, score_table, warnings
-from ceg_jax.evaluation.curves import MAX_POINTS, draw, read_charts
+from ceg_jax.evaluation.curves import LOG, MAX_POINTS, draw, read_charts
 from ceg_jax.evaluation.systems import Location, System
 
+logger = logging.getLogger(__name__)
+
 # The first six are from Okabe and Ito's palette, which colour-blind readers can tell apart.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4fbb", "#7a5c3e", "#444b55")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4fbb", "#7a5c3e", "#444b55")
 
 
 def render_report(locations: Sequence[Location], systems: Sequence[System], comparison: Comparison | None) -> str:
     """`locations` may hold unfinished runs, which have curves but are not among `systems`."""
     names = dict.fromkeys([*(location.name for location in locations), *(system.name for system in systems)])
-    colours = dict(zip(names, cycle(_COLOURS)))
-    charts = read_charts({first.name: first.path for first, *_ in (place.runs for place in locations) if first.is_run})
+    colours = dict(zip(names, cycle(COLOURS)))
+    folders = {first.name: first.path for first, *_ in (place.runs for place in locations) if first.path.is_dir()}
+    charts = read_charts(folders)
+    charted = [name for name in names if any(name in chart.curves for chart in charts)]
+    for name, folder in folders.items():
+        if name not in charted:
+            logger.info('%s has no curve. That needs lines such as {"step": 1, "loss": 2.5} in %s.', name, folder / LOG)
     seeds = [
         f"The curves and endings of {system.name} are its first seed's." for system in systems if system.other_seeds
     ]
@@ -46,7 +54,7 @@ def render_report(locations: Sequence[Location], systems: Sequence[System], comp
         notes=notes(comparison) + seeds if comparison else [],
         warnings=unfinished + left_over + (warnings(comparison) if comparison else []),
         charts=[(chart.title, base64.b64encode(draw(chart, colours)).decode()) for chart in charts],
-        charted=[name for name in names if any(name in chart.curves for chart in charts)],
+        charted=charted,
         max_points=MAX_POINTS,
         cases=systems and _cases(systems, colours),
     )

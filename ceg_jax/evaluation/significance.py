@@ -9,6 +9,7 @@ import numpy as np
 from ceg_jax.errors import UserError
 
 RESAMPLES = 10_000
+LEVEL = 0.05  # a corrected p below this earns a mark
 FEW_STORIES = 30  # resampling fewer gives intervals that are too narrow
 FEW_STORIES_NOTE = f"With fewer than {FEW_STORIES} stories, the intervals and p-values are not to be trusted."
 TEST_COLUMNS = ("low", "high", "difference", "difference_low", "difference_high", "p")
@@ -25,8 +26,11 @@ class Estimate:
     high: float
 
     @property
-    def with_margin(self) -> str:
-        return f"{self.value:.2f} ± {(self.high - self.low) / 2:.2f}"
+    def margin(self) -> float:
+        return (self.high - self.low) / 2
+
+    def with_margin(self, digits: int = 2) -> str:
+        return f"{self.value:.{digits}f} ± {self.margin:.{digits}f}"
 
     def interval(self, style: str) -> str:
         return f"({self.low:{style}}, {self.high:{style}})"
@@ -47,8 +51,11 @@ class Tested:
 
     def difference_cells(self, digits: int = 2) -> list[str]:
         """Returns the cells under DIFFERENCE_TITLES."""
-        p = "<0.001" if self.p < 0.001 else f"{self.p:.3f}"
-        return [f"{self.difference.value:+.{digits}f}", self.difference.interval(f"+.{digits}f"), p]
+        return [f"{self.difference.value:+.{digits}f}", self.difference.interval(f"+.{digits}f"), p_cell(self.p)]
+
+
+def p_cell(p: float | None) -> str:
+    return "" if p is None else "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
 def baseline_place(names: Sequence[str], baseline: str | None) -> int:
@@ -79,6 +86,13 @@ def paired_bootstrap(
         list(map(test, score, draws.T, score - scores[baseline], (draws - resampled[baseline]).T))
         for score, draws in zip(scores, resampled, strict=True)
     ]
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Corrects p-values for their number (Holm, 1979). It holds however the tests depend on each other."""
+    order = np.argsort(p_values)
+    corrected = np.maximum.accumulate(np.take(p_values, order) * np.arange(len(order), 0, -1))
+    return np.minimum(corrected, 1)[np.argsort(order)].tolist()
 
 
 def _resampled_sums(statistics: np.ndarray, seed: int) -> np.ndarray:

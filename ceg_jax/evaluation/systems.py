@@ -1,13 +1,14 @@
 """The systems that a user names: runs, outputs of `ceg evaluate` and files of endings, all for the same stories."""
 
+import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ceg_jax import storage
-from ceg_jax.data.endings import read_prediction_lines, read_predictions
+from ceg_jax.data.endings import ENDINGS, read_prediction_lines, read_predictions
 from ceg_jax.data.preview import printable
 from ceg_jax.data.records import Prediction, Story
 from ceg_jax.errors import UserError
@@ -15,7 +16,12 @@ from ceg_jax.evaluation.conditions import Conditions, read_conditions
 from ceg_jax.storage import Place
 from ceg_jax.storage.run_folder import FORMAT_VERSION
 
-COPY_NAME = "copy of last sentence"
+logger = logging.getLogger(__name__)
+
+COPY_NAME, FIXED_NAME = "copy of last sentence", "fixed sentence"
+FIXED_ENDING = "She was happy to have the best of a day."  # of common words; chosen on ROCStories' dev split
+
+_SEED_FOLDER = re.compile(r"seed[-_= ]?(\d+)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +32,7 @@ class Location:
 
     @property
     def is_run(self) -> bool:
-        return (self.path / "config.json").is_file()
+        return is_run(self.path)
 
     @property
     def is_unfinished(self) -> bool:
@@ -34,13 +40,12 @@ class Location:
 
     @property
     def runs(self) -> list["Location"]:
-        """The seeds, if it is the folder of a sweep's variant, or else itself."""
+        """The seeds, if it is a folder of them, or else itself."""
         if self.seeds:
             return [Location(self.name, path) for path in self.seeds]
-        is_group = self.path.is_dir() and not self.is_run and not (self.path / "predictions.jsonl").exists()
-        names = [name for name in storage.names(self.path) if re.fullmatch(r"seed-\d+", name)] if is_group else []
-        names.sort(key=lambda name: int(name.removeprefix("seed-")))
-        return [Location(self.name, self.path / name) for name in names] or [self]
+        is_group = self.path.is_dir() and not self.is_run and not _endings_in(self.path)
+        seeds = filter(None, map(_SEED_FOLDER.fullmatch, storage.names(self.path) if is_group else ()))
+        return [Location(self.name, self.path / seed[0]) for seed in sorted(seeds, key=lambda s: int(s[1]))] or [self]
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +57,7 @@ class System:
     folders: Sequence[Place] = ()  # of each seed's evaluation; none for a file of the user's own
     available: int = 0  # the stories before --limit
     conditions: Sequence[Conditions] = ()  # of each of `folders`
+    is_floor: bool = False
 
     @property
     def runs(self) -> list[Sequence[Prediction]]:
@@ -67,9 +73,19 @@ class Data:
     is_sample: bool
 
 
-def locate(arguments: Sequence[str]) -> list[Location]:
+def is_run(folder: Place) -> bool:
+    """An outside system may keep a config.json of its own beside its endings."""
+    return (folder / "config.json").is_file() and (
+        (folder / "test" / "metrics.json").is_file() or not _endings_in(folder)
+    )
+
+
+def locate(arguments: Sequence[str] | Mapping[str, str]) -> list[Location]:
     """Reads each PATH or NAME=PATH. A system without a name gets as much of its path as tells it from the others."""
-    given = [_name_and_path(argument) for argument in arguments]
+    if isinstance(arguments, Mapping):
+        given = [(name, _existing(path, path)) for name, path in arguments.items()]
+    else:
+        given = [_name_and_path(argument) for argument in arguments]
     chosen = Counter(name for name, _ in given if name)
     if repeated := [name for name, count in chosen.items() if count > 1]:
         raise UserError(f"Two systems are named {repeated[0]!r}. Give each its own name.")
@@ -113,20 +129,31 @@ def read_systems(
     ]
 
 
-def copy_baseline(like: System) -> System:
-    """Returns the system that repeats each context's last sentence: what BLEU gives for no understanding at all."""
-    copies = [Prediction(line.story, line.target, line.story[-1]) for line in like.predictions]
-    return System(COPY_NAME, copies, like.is_sample)
+def with_floors(systems: Sequence[System], *, copy: bool, fixed: bool) -> list[System]:
+    """Adds the systems that show what a score gives for no understanding at all."""
+    floors = []
+    for name in [COPY_NAME] * copy + [FIXED_NAME] * fixed if systems else ():
+        if any(system.name == name for system in systems):
+            raise UserError(f"--{name.split()[0]} adds a system named {name!r}. Give yours another name.")
+        lines = [
+            Prediction(line.story, line.target, line.story[-1] if name == COPY_NAME else FIXED_ENDING)
+            for line in systems[0].predictions
+        ]
+        floors.append(System(name, lines, systems[0].is_sample, is_floor=True))
+    return [*systems, *floors]
 
 
 def _name_and_path(argument: str) -> tuple[str, Place]:
     name, separator, rest = argument.partition("=")
     # A path may hold "=" itself, as in runs/lr=1e-4. The shell leaves a "~" after the "=" alone.
     named = separator and "://" not in name and not Path(argument).exists()
-    name, path = (name.strip(), storage.locate(rest)) if named else ("", storage.locate(argument))
-    if not (rest if named else argument) or not path.exists():
+    return (name.strip(), _existing(rest, argument)) if named else ("", _existing(argument, argument))
+
+
+def _existing(name: str, argument: str) -> Place:
+    if not name or not (path := storage.locate(name)).exists():
         raise UserError(f"{argument}: no such file or folder.")
-    return name, path
+    return path
 
 
 def _telling_parts(path: Place) -> tuple[str, ...]:
@@ -156,7 +183,7 @@ def _read_system(location: Location, data: Data | None, limit: int, as_written: 
     else:
         whole = read_prediction_lines(path, system=location.name, as_written=as_written)
         predictions, available = whole[: limit or None], len(whole)
-    folders = [path.parent] if path.name == "predictions.jsonl" else []
+    folders = [path.parent] if path.name == "predictions.jsonl" or location.path.is_dir() else []
     conditions = list(map(read_conditions, folders))
     is_sample = bool(data and data.is_sample) or any(each.settings.sample for each in conditions)
     return System(location.name, predictions, is_sample, folders=folders, available=available, conditions=conditions)
@@ -170,9 +197,18 @@ def _endings_file(location: Location) -> Place:
         raise UserError(f"{path} has no test/metrics.json, so it is not a finished run. Train it to the end first.")
     if location.is_run:
         return path / "test" / "predictions.jsonl"
-    if (path / "predictions.jsonl").is_file():
-        return path / "predictions.jsonl"
-    raise UserError(f"{path} is neither a run nor an output of `ceg evaluate`: it has no predictions.jsonl.")
+    if not (files := _endings_in(path)):
+        raise UserError(
+            f"{path} is neither a run nor an output of `ceg evaluate`: it has no predictions.jsonl. An outside "
+            f"system's folder holds that or {ENDINGS}, or folders seed-1, seed-2 and so on that do."
+        )
+    if len(files) > 1:
+        logger.warning("%s is not read, because %s is beside it.", files[1], files[0].name)
+    return files[0]
+
+
+def _endings_in(folder: Place) -> list[Place]:
+    return [file for file in (folder / "predictions.jsonl", folder / ENDINGS) if file.is_file()]
 
 
 def _require_same_stories(first: str, expected: Sequence[Story], second: str, found: Sequence[Story]) -> None:

@@ -62,6 +62,16 @@ def render_note(note: str, format: str = "text") -> str:
     return {"text": printable(note), "markdown": f"- {_markdown_text(note)}", "latex": f"% {printable(note)}"}[format]
 
 
+def latex_text(text: str) -> str:
+    return printable(text).translate(_LATEX_ESCAPES)
+
+
+def booktabs(columns: str, *groups: Grid) -> str:
+    """Returns a tabular of cells that are LaTeX already, with a rule between the groups of rows that have any."""
+    body = "\\midrule\n".join("".join(" & ".join(row) + " \\\\\n" for row in rows) for rows in groups if rows)
+    return f"\\begin{{tabular}}{{{columns}}}\n\\toprule\n{body}\\bottomrule\n\\end{{tabular}}"
+
+
 def spreadsheet_text(text: str) -> str:
     """Puts an apostrophe before what a spreadsheet would run as a formula."""
     # Where a comma is the decimal mark, a spreadsheet starts a cell at each semicolon, even between quotes.
@@ -95,12 +105,8 @@ def _csv(grid: Grid) -> str:
 
 
 def _latex(grid: Grid, right: Sequence[bool]) -> str:
-    cells = _aligned(grid, right, lambda text: printable(text).translate(_LATEX_ESCAPES))
-    header, *rows = (" & ".join(row) + r" \\" for row in cells)
-    columns = "".join("r" if flush else "l" for flush in right)
-    return "\n".join(
-        [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"]
-    )
+    header, *rows = _aligned(grid, right, latex_text)
+    return booktabs("".join("r" if flush else "l" for flush in right), [header], rows)
 
 
 def _aligned(grid: Grid, right: Sequence[bool], escape: Callable[[str], str]) -> list[list[str]]:

@@ -6,7 +6,7 @@ import logging
 import shlex
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ceg_jax import storage
@@ -19,12 +19,13 @@ from ceg_jax.errors import UserError
 from ceg_jax.evaluation.conditions import caveats, checked, read_conditions
 from ceg_jax.evaluation.metrics import SCORE_KEYS, score_title
 from ceg_jax.evaluation.results import METRICS, PREDICTIONS
+from ceg_jax.evaluation.seeds import results_in
 from ceg_jax.evaluation.tables import with_notes
 from ceg_jax.experiments.effects import effect_of, is_read
 from ceg_jax.experiments.grid import Grid, point_name, points_of
-from ceg_jax.experiments.seeds import require_seeds, results_in
+from ceg_jax.experiments.seeds import require_seeds
 from ceg_jax.family.run import Run
-from ceg_jax.pipeline.config import implied_settings, load_settings, split_name
+from ceg_jax.pipeline.config import SHIPPED, implied_settings, load_settings, split_name, variants_of
 from ceg_jax.pipeline.experiment import run_type
 from ceg_jax.settings import Settings
 from ceg_jax.storage import Place
@@ -44,6 +45,7 @@ class Launch:
     workdir: Place
     variant: str | None  # None for a run that only prepares others'
     stop_after: str | None = None
+    point: Mapping[str, Any] = field(default_factory=dict)  # the values of the grid that it reads
 
     @property
     def arguments(self) -> list[str]:
@@ -61,6 +63,12 @@ class Launch:
     @property
     def command(self) -> str:
         return shlex.join(["ceg", *self.arguments])
+
+
+def default_variants(config: str) -> list[str]:
+    """A machine's config also offers other shipped recipes as variants. They are no ablations, so are left out."""
+    is_shipped = split_name(config)[0].resolve().parent == SHIPPED.resolve()
+    return [name for name in variants_of(config) if not (is_shipped and (SHIPPED / f"{name}.py").is_file())]
 
 
 def plan_sweep(
@@ -113,7 +121,7 @@ def plan_sweep(
         for seed in seeds:
             own = {**point.overrides, **point.values, **reusing, "seed": str(seed)}
             folder = root / point.title / f"seed-{seed}"
-            launches[folder] = Launch(name, own, folder, point.title)
+            launches[folder] = Launch(name, own, folder, point.title, point=point.parsed)
     return sorted(launches.values(), key=lambda launch: launch.variant is not None)
 
 
@@ -134,9 +142,13 @@ class _Point:
         return run_type(self.settings.model.family)(self.settings, self.source)
 
     @property
+    def parsed(self) -> dict[str, Any]:
+        return {key: self.settings.flat()[key] for key in self.values}
+
+    @property
     def title(self) -> str:
-        (file, named), flat = split_name(self.config), self.settings.flat()
-        return point_name(named or file.stem, {key: flat[key] for key in self.values})
+        file, named = split_name(self.config)
+        return point_name(named or file.stem, self.parsed)
 
     def reads(self, key: str) -> bool:
         has_dev = bool(self.source.split("dev"))

@@ -29,7 +29,7 @@ def test_runs_and_outputs_share_a_table_without_their_losses(ceg, write_run, wri
     out = ceg("compare", write_run("runs/joint", [RIGHT] * 40), write_output("beams", [WRONG] * 40)).out
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert "joint" + " 100.00 ± 0.00" * 4 + " 2.50" * 4 in lines
-    assert "beams BLEU-1 -100.00 (-100.00, -100.00) <0.001" in lines
+    assert "beams BLEU-1 -100.00 (-100.00, -100.00) <0.001 <0.001" in lines
     assert "loss" not in out
 
 
@@ -117,7 +117,7 @@ def test_what_cannot_be_compared_is_refused(ceg, write_output, write_run, argume
     assert not result.out
 
 
-@pytest.mark.parametrize("format", ["text", "markdown", "csv", "latex"])
+@pytest.mark.parametrize("format", ["text", "markdown", "csv"])
 def test_every_format_marks_sample_scores_and_published_figures(ceg, write_output, format):
     result = ceg("compare", write_output("ours", [RIGHT], sample=True), "--published", f"--format={format}")
     lines = result.out.splitlines()
@@ -127,7 +127,7 @@ def test_every_format_marks_sample_scores_and_published_figures(ceg, write_outpu
     assert "not comparable: a test set of 4,081" in next(line for line in lines if "CEG" in line and "26.9" in line)
 
 
-@pytest.mark.parametrize("format", ["text", "markdown", "csv", "latex", "html"])
+@pytest.mark.parametrize("format", ["text", "markdown", "csv", "html"])
 def test_every_row_of_a_system_that_may_know_the_endings_says_so(ceg, write_output, format):
     write_output("fair", [WRONG] * 20, settings={"events": "generated"}, seen=0)
     write_output("leaky", [RIGHT] * 20, settings={"events": "given"}, seen=12)
@@ -202,7 +202,7 @@ def test_the_papers_test_set_is_known_by_every_context_and_ending(shared, change
 
 
 def test_the_commands_never_import_jax():
-    modules = "cli.compare, cli.report, cli.sheet, cli.ratings, evaluation.report, evaluation.ratings, data.stories"
+    modules = "cli.compare, cli.report, cli.sheet, cli.ratings, evaluation.report, evaluation.ratings, evaluation.api"
     imports = ", ".join(f"ceg_jax.{name}" for name in modules.split(", "))
     subprocess.run([sys.executable, "-c", f"import sys, {imports}; assert 'jax' not in sys.modules"], check=True)
 

@@ -43,5 +43,5 @@ def test_csv_disarms_a_formula_after_a_semicolon():
 
 def test_latex_escapes_its_specials():
     lines = render_table(["x", "y"], [[r"[a_b] & 5% \z{}", "1 ± 2"]], "latex").splitlines()
-    assert lines[0] == r"\begin{tabular}{lr}"
+    assert lines[:2] == [r"\begin{tabular}{lr}", r"\toprule"]
     assert lines[4] == r"{[}a\_b{]} \& 5\% \textbackslash{}z\{\} & 1 $\pm$ 2 \\"

@@ -28,7 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from ceg_jax.experiments.grid import parse_grid
     from ceg_jax.experiments.sweep import default_variants, plan_sweep, summarise
-    from ceg_jax.experiments.sweep_figure import write_figures
     from ceg_jax.pipeline.config import load_settings, parse_overrides, split_name, variants_of
     from ceg_jax.storage.run_folder import RunFolder
 
@@ -53,7 +52,10 @@ def run(args: argparse.Namespace) -> int:
         if launch.variant:
             runs[launch.variant].append(launch.workdir)
     print(render_table(*summarise(runs), args.format))
-    write_figures(launches, root)
+    if grid:
+        from ceg_jax.experiments.sweep_figure import write_figures
+
+        write_figures(launches, root)
     return 0
 
 

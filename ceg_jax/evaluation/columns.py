@@ -90,7 +90,7 @@ def _plain(name: str) -> str:
 
 
 def _perplexities(systems: Sequence[System], baseline: str, seed: int) -> Column:
-    known = {system.name: runs for system in systems if (runs := _likelihoods(system))}
+    known = {system.name: runs for system in systems if (runs := likelihoods_of(system))}
     units = {name: {tuple((one.tokens, one.vocabulary) for one in run) for run in known[name]} for name in known}
     paired = [name for name in known if len(units[name]) == 1 and units[name] == units.get(baseline)]
     note = f"Perplexity is the gold endings', given the events that were read, from each system's {LIKELIHOODS}."
@@ -103,7 +103,7 @@ def _perplexities(systems: Sequence[System], baseline: str, seed: int) -> Column
     return Column(PERPLEXITY, _tests(measured, baseline, seed) if known else {}, paired, note, is_mixed)
 
 
-def _likelihoods(system: System) -> list[list[Likelihood]]:
+def likelihoods_of(system: System) -> list[list[Likelihood]]:
     files = [folder / LIKELIHOODS for folder in system.folders]
     return list(map(read_likelihoods, files, system.runs)) if all(map(exists, files)) else []
 

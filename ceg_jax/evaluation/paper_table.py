@@ -1,5 +1,6 @@
 """A comparison as one LaTeX table, with a caption that says all that a reviewer needs in order to read it."""
 
+from dataclasses import replace
 from string import ascii_lowercase
 
 from ceg_jax.data.preview import counted
@@ -13,7 +14,7 @@ _FLOAT = r"""%% Needs \usepackage{booktabs,graphicx}.
 \begin{table}[htbp]
 \centering
 \caption{%s}
-\smallskip
+\medskip
 \small\setlength{\tabcolsep}{4pt}
 \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%%
 %s}
@@ -32,7 +33,7 @@ def paper_table(comparison: Comparison) -> str:
         return latex_text(name) + letters.get(note, "")
 
     def row(result: Result) -> list[str]:
-        note = comparison.mark(result, *comparison.further_caveats(result))
+        note = comparison.mark(replace(result, seeds=1), *comparison.further_caveats(result))  # the caption has seeds
         return [noted(result.name, note), *(_cell(comparison, result, key) for key in comparison.chosen)]
 
     systems, floors = ([row(r) for r in comparison.results if r.is_floor == is_floor] for is_floor in (False, True))
@@ -55,7 +56,7 @@ def paper_table(comparison: Comparison) -> str:
 
 def _title(comparison: Comparison, key: str) -> str:
     if column := comparison.column(key):
-        return latex_text(column.title) + r"\,$\downarrow$" * (key in comparison.lower_is_better)
+        return latex_text(column.title.replace("_", " ")) + r"\,$\downarrow$" * (key in comparison.lower_is_better)
     title = score_title(key.removeprefix(LOWERCASE)).replace("DISTINCT", "Dist")
     return title + " (lc)" * key.startswith(LOWERCASE)
 
@@ -91,7 +92,7 @@ def _caption(comparison: Comparison) -> str:
     each = f"{seeds[0]} of each system" if len(set(seeds)) == 1 < len(seeds) else each
     references = f" and up to {comparison.references} references" * (comparison.references > 1)
     drawn = "stories and seeds" if any(result.seeds > 1 for result in systems) else "stories"
-    among = " above the rule" * (len(systems) < len(comparison.results) or bool(comparison.published))
+    among = " of the first block" * (len(systems) < len(comparison.results) or bool(comparison.published))
     correction = f" after Holm's correction for {tests} tests" * (tests > 1)
     usual = [key for key in comparison.chosen if key in USUAL_KEYS]
     sentences = {

@@ -239,4 +239,6 @@ def test_a_grid_runs_with_one_teacher(ceg, world, tmp_path):
     names = [row["Variant"] for row in csv.DictReader(table.splitlines())]
     seen = [tiny.read_lines(tmp_path / name / "seed-44/joint/metrics.jsonl")[0]["stories"] for name in names]
     assert seen == [2, 3]
+    assert (tmp_path / "data.max_train_stories.pdf").read_bytes().startswith(b"%PDF")
+    assert (tmp_path / "data.max_train_stories.png").read_bytes().startswith(b"\x89PNG")
     assert [len(list(tmp_path.rglob(part))) for part in ("teacher", "labelled")] == [1, 1]

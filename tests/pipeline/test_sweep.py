@@ -10,8 +10,8 @@ import pytest
 from ceg_jax import UserError
 from ceg_jax.ceg.sweeps import SharedLabels, shapes_labels
 from ceg_jax.evaluation.metrics import SCORE_KEYS
-from ceg_jax.experiments.sweep import summarise
-from ceg_jax.pipeline.config import implied_settings, load_settings, parse_overrides
+from ceg_jax.experiments.sweep import default_variants, summarise
+from ceg_jax.pipeline.config import implied_settings, load_settings, parse_overrides, variants_of
 from tests import tiny
 
 
@@ -65,6 +65,12 @@ def get_config(variant="ceg"):
     assert ["--stop_after=labels" in command for command in commands] == [True, False, False, False, False]
     assert ["labels/labelled" in command for command in commands[1:]] == [True, True, False, False]
     assert not shapes_labels("model.a_later_key")
+
+
+def test_a_machines_config_sweeps_the_fast_recipe_only_if_it_is_named(ceg):
+    assert default_variants("gpu_80gb") == default_variants("tpu") == variants_of("ablation")
+    assert ":fast" not in ceg("sweep", "--config=gpu_80gb", "--dry_run")[1]
+    assert "gpu_80gb:fast" in ceg("sweep", "--config=gpu_80gb", "--variants=fast", "--dry_run")[1]
 
 
 def test_a_labels_folder_keeps_the_name_that_version_1_gave_it(tmp_path):

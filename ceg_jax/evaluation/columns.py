@@ -65,7 +65,8 @@ def _own_scores(key: str, systems: Sequence[System], baseline: str, seed: int) -
     if not (having := [system for system in systems if key in _own_names([system])]):
         raise UserError(
             f"The metric {key!r} is not one of bleu_N, distinct_N, {', '.join(TITLES)} or all. The numbers in these "
-            f"systems' own `scores` are: {', '.join(map(repr, _own_names(systems))) or 'none'}."
+            f"systems' own `scores` are: {', '.join(map(repr, _own_names(systems))) or 'none'}. "
+            "A number in quotes does not count."
         )
     for system in having:
         for place, run in zip([*system.folders, system.name], system.runs, strict=False):  # a lone file has no folder

@@ -12,8 +12,9 @@ run: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-# Buckets, the long tests, BART-base, fresh installs, the lowest versions, and the tests again on SECOND_PYTHON (3.12 if unset).
-test-slow: .venv/.installed-dev gpu-compiler test-buckets
+# Buckets, the long tests, BART-base, a served model, fresh installs, the lowest versions, and the tests again on
+# SECOND_PYTHON (3.12 if unset).
+test-slow: .venv/.installed-serving gpu-compiler test-buckets
 	$(BIN)/pytest -q -n 2 --dist loadfile -m long
 	CEG_SLOW_TESTS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m "slow and not buckets"
 
@@ -43,6 +44,10 @@ gpu-compiler: .venv/gpu-compiler/.installed
 
 .venv/.installed-dev: requirements-dev.txt .venv/.installed
 	$(BIN)/pip install -q -r requirements-dev.txt
+	touch $@
+
+.venv/.installed-serving: requirements-serving.txt .venv/.installed-dev
+	$(BIN)/pip install -q -r requirements-serving.txt
 	touch $@
 
 .venv/.installed-buckets: requirements-buckets.txt .venv/.installed-dev

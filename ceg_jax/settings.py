@@ -155,6 +155,22 @@ class TeacherSettings(StageSettings):
     clip_norm: Amount = 1.0
     model: str = ""
     sees_ending: bool = True
+    server: str = ""  # with one, `model` is the name of a language model there
+    prompt: str = ""
+    parallel: Size = 8
+
+    def __post_init__(self) -> None:
+        if self.server:
+            check_server(self.server, "teacher.server")
+            if not self.model:
+                raise UserError("teacher.server needs teacher.model, the model's name on that server.")
+        elif self.prompt:
+            raise UserError("teacher.prompt is for a served teacher, so it needs teacher.server.")
+
+    @property
+    def saved_model(self) -> str:
+        """Names the teacher of another run, if this run labels with one."""
+        return "" if self.server else self.model
 
 
 @dataclass(frozen=True)
@@ -253,9 +269,16 @@ def decode_values(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _checked(f"decode.{name}", value, kinds) for name, value in values.items()}
 
 
+def check_server(url: str, name: str) -> None:
+    """A URL is recorded and shown, so it may hold no password or key. For that reason a wrong one is not repeated."""
+    found = re.fullmatch(r"https?://(?:[\w.-]+|\[[\da-fA-F:]+\])(?::(\d+))?(?:/[^\s@?#]*)?", url)
+    if not found or int(found[1] or 0) > 65535:
+        raise UserError(f"{name} must be a URL such as http://127.0.0.1:8000/v1. Any key belongs in OPENAI_API_KEY.")
+
+
 def may_change_on_resume(key: str) -> bool:
     return (
-        key in ("model.remat", "decode.batch_size", "joint.keep_checkpoint")
+        key in ("model.remat", "decode.batch_size", "joint.keep_checkpoint", "teacher.server", "teacher.parallel")
         or key.startswith(("mesh.", "log."))
         or key.endswith((".micro_batch_size", ".checkpoint_every"))
     )

@@ -1,4 +1,4 @@
-"""The relations that events are inferred for: the paper's ten, or a user's own."""
+"""The relations that events are inferred for: the paper's ten, ATOMIC's nine, or a user's own."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,14 +28,28 @@ PAPER_RELATIONS: tuple[Relation, ...] = (
     Relation("effect_attribute", "attribute", "other changes that <sentence> results in is"),
 )
 
+# The names and types are those of Sap et al. (2019): x is the sentence's subject, and o the others. The wording is ours.
+ATOMIC_RELATIONS: tuple[Relation, ...] = (
+    Relation("xIntent", "mental_state", "the person's intent when <sentence> is"),
+    Relation("xNeed", "event", "what the person needs to do before <sentence> is"),
+    Relation("xAttr", "persona", "the person's trait that shows when <sentence> is"),
+    Relation("xEffect", "event", "what happens to the person after <sentence> is"),
+    Relation("xReact", "mental_state", "how the person feels after <sentence> is"),
+    Relation("xWant", "event", "what the person wants to do after <sentence> is"),
+    Relation("oEffect", "event", "what happens to others after <sentence> is"),
+    Relation("oReact", "mental_state", "how others feel after <sentence> is"),
+    Relation("oWant", "event", "what others want to do after <sentence> is"),
+)
+_SHIPPED = {"": PAPER_RELATIONS, "atomic": ATOMIC_RELATIONS}
+
 Names = tuple[str, ...]
 _FIELDS = ("name", "type", "prompt")
 
 
 def read_relations(source: str) -> tuple[Relation, ...]:
-    """Reads a table or JSON Lines of name, type and prompt. An empty source stands for the paper's relations."""
-    if not source:
-        return PAPER_RELATIONS
+    """Reads a table or JSON Lines of name, type and prompt. "" stands for the paper's, and "atomic" for ATOMIC's."""
+    if source.lower() in _SHIPPED:
+        return _SHIPPED[source.lower()]
     relations: dict[str, Relation] = {}
     types: dict[str, str] = {}
     for values, origin in _entries(place_of(source)):

@@ -27,6 +27,8 @@ def needs_teacher(settings: Settings, source: StorySource) -> bool:
 
 
 def check_labelling_source(settings: Settings, source: StorySource) -> None:
+    if settings.teacher.server and source.labelled:
+        raise UserError(f"{source.name} comes with events, so no teacher labels it. Unset teacher.server and .model.")
     named = [
         key
         for key, value in (("data.knowledge", settings.data.knowledge), ("teacher.model", settings.teacher.model))
@@ -45,7 +47,7 @@ def check_labelling_source(settings: Settings, source: StorySource) -> None:
     if lacks_knowledge(settings, source):
         raise UserError(
             f"{source.name} has no events, and a teacher trained on the bundled sample would label it with junk. "
-            "Set data.knowledge to GLUCOSE's CSV, or to `sample` if junk will do."
+            "Set data.knowledge to GLUCOSE's CSV, or to `sample` if junk will do, or name a teacher.server."
         )
 
 

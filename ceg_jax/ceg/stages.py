@@ -38,11 +38,15 @@ from ceg_jax.data.records import Relation, Story
 from ceg_jax.data.stories import SAMPLE_MARK
 from ceg_jax.data.story_files import file_stories, release_line
 from ceg_jax.decoding.resumable import is_done, write_lines
-from ceg_jax.decoding.writer import EVENT_LENGTH, typical_lengths
+from ceg_jax.decoding.writer import EVENT_LENGTH, in_groups, typical_lengths
 from ceg_jax.devices import hosts
+from ceg_jax.errors import UserError
 from ceg_jax.family.generation import Generator
 from ceg_jax.family.run import DecodingWork, Run, TrainingWork
 from ceg_jax.family.saved import load_params, load_seen, model_fingerprints
+from ceg_jax.served.client import RECORD, ServedModel
+from ceg_jax.served.prompts import Prompt
+from ceg_jax.served.tasks import ask_events
 from ceg_jax.settings import DecodeOptions, may_change_on_resume
 from ceg_jax.storage import Place
 from ceg_jax.storage.buckets import reaching
@@ -76,28 +80,44 @@ class CegRun(Run):
         waiting = hosts.on_lead(lambda: [split for split in SPLITS if not is_done(files[split], self.stories[split])])
         if not waiting:
             return
+        wanted, preprocessor = self._to_label, teacher.preprocessor
+        if self.served:
+            served, batch_size = self._ask_served(self.served, teacher, folder), 1
+        else:
+            params = load_params(self._teacher_folder(folder), teacher)
+            generator = Generator(teacher, params, self._labelling_options, max(map(len, wanted.values())))
+            batch_size = generator.batch_size
         hosts.on_lead(lambda: self._describe_labels(folder.labelled))
-        params, wanted, preprocessor = (
-            load_params(self._teacher_folder(folder), teacher),
-            self._to_label,
-            teacher.preprocessor,
-        )
-        generator = Generator(teacher, params, self._labelling_options, max(map(len, wanted.values())))
+
+        def events_of(split: str, asked: Sequence[Story]) -> Iterable[Iterable[str]]:
+            if self.served:
+                return (served[story] for story in asked)
+            return answers(generator, asked, preprocessor.for_labelling, f"labelling {split}") if asked else ()
 
         def line(story: Story, events: Iterable[str | None]) -> list[str]:
             return [release_line(replace(story, events=tuple(events), relations=names_of(teacher.relations)))]
 
         def lines(split: str, rest: Sequence[Story]) -> Iterator[list[str]]:
             asked = wanted[split][len(self.stories[split]) - len(rest) :]
-            found = answers(generator, asked, preprocessor.for_labelling, f"labelling {split}") if asked else ()
-            for story, events in zip(asked, map(iter, found), strict=True):
+            for story, events in zip(asked, map(iter, events_of(split, asked)), strict=True):
                 yield line(story, [next(events) if is_drawn else None for is_drawn in preprocessor.drawn(story)])
             for story in rest[len(asked) :]:
                 nulls = [None] * (len(story.context) * len(teacher.relations))
                 yield line(story, nulls) if split == "train" else [release_line(story)]
 
         for split in waiting:
-            write_lines([files[split]], self.stories[split], generator.batch_size, partial(lines, split))
+            write_lines([files[split]], self.stories[split], batch_size, partial(lines, split))
+
+    def _ask_served(self, model: ServedModel, teacher: CegFamily, folder: RunFolder) -> dict[Story, list[str]]:
+        """Nothing is labelled until all answers are in. So a wrong setting can be mended, and the answers are kept."""
+        if hosts.count() > 1:
+            raise UserError("A served teacher needs no accelerator. Label on one host first, with --stop_after=labels.")
+        stories, drawn = list(itertools.chain(*self._to_label.values())), teacher.preprocessor.drawn
+        found = ask_events(model, stories, self.relations, drawn, self.settings.teacher.sees_ending, folder.teacher)
+        record = model.review(found, folder.teacher, needed=0.5)
+        storage.write_json(folder.labelled / RECORD, record | {"sees_ending": self.settings.teacher.sees_ending})
+        events = in_groups((answer.text for answer in found), (sum(drawn(story)) for story in stories))
+        return dict(zip(stories, events, strict=True))
 
     def _train_on_endings(self, bart: CegFamily, folder: RunFolder) -> None:
         if not hosts.on_lead(lambda: folder.has_joint_work or storage.is_whole(folder.endings / "model")):
@@ -153,11 +173,22 @@ class CegRun(Run):
 
     @cached_property
     def teacher(self) -> CegFamily | None:
-        """A run has no teacher if nothing needs labelling."""
+        """A run has no teacher if nothing needs labelling. For a served one, this only says which events to ask for."""
         if not needs_teacher(self.settings, self.source):
             return None
+        if self.served:
+            return replace(self._in_training, relations=self.relations)
         teacher = teacher_spec(self.settings, self.relations, self.source.is_sample)
         return replace(teacher, events_per_story=self.settings.data.max_events_per_story)
+
+    @cached_property
+    def served(self) -> ServedModel | None:
+        teacher, tokens = self.settings.teacher, self.settings.decode.max_new_tokens
+        if not teacher.server:
+            return None
+        return ServedModel(
+            teacher.server, teacher.model, Prompt.read("event", teacher.prompt), tokens, teacher.parallel
+        )
 
     @cached_property
     def knowledge(self) -> list[KnowledgeRow]:
@@ -190,13 +221,12 @@ class CegRun(Run):
         # The settings follow what the saved model will really be.
         self.settings = self.settings.changed({"model.release_tokens": joint.tokenizer.release_tokens})
         if self.settings.options.inference_init == "teacher" and joint.relations:
-            if self.teacher or self.settings.teacher.model:
+            if not self.served and (self.teacher or self.settings.teacher.model):
                 why = "model.inference_init=teacher starts the inference decoder from the teacher"
                 require_same_bart(self.teacher or saved_teacher(self.settings.teacher.model), joint, why)
             else:
-                log.info(
-                    "These stories come with events and teacher.model names no teacher, so no decoder starts from one."
-                )
+                why = "These stories come with events and teacher.model names no teacher"
+                log.info("%s, so no decoder starts from one.", "A served teacher is no BART" if self.served else why)
                 self.settings = self.settings.changed({"model.inference_init": "pretrained"})
         if self.source.labelled and joint.relations:
             for story in self.trains_on("joint"):
@@ -253,14 +283,16 @@ class CegRun(Run):
     def records(self, key: str, stage: str, folder: RunFolder) -> bool:
         if key == "teacher.model" and self.settings.teacher.model:
             return True
+        if key == "teacher.prompt" or (key == "teacher.sees_ending" and self.served):
+            return bool(self.served) and stage == "joint"
         if key.startswith(("teacher.", "data.knowledge")):
-            return not may_change_on_resume(key) and stage != "endings" and (stage == "teacher" or folder.has_teacher)
+            return not may_change_on_resume(key) and stage != "endings" and bool(self.knowledge)
         if key.startswith("endings."):
             return not may_change_on_resume(key) and stage != "teacher" and bool(self.plain_bart)
         return super().records(key, stage, folder)
 
     def seen_before(self, folder: RunFolder) -> frozenset[str]:
-        has_teacher = self.settings.teacher.model or folder.has_teacher
+        has_teacher = self.settings.teacher.saved_model or self.knowledge
         taught = load_seen(self._teacher_folder(folder)) if has_teacher else None
         return super().seen_before(folder).union(taught or (), *map(story_digests, self.trains_on("endings")))
 
@@ -270,7 +302,8 @@ class CegRun(Run):
         orders = ((n, s.relations) for n, s in enumerate(self.all_stories) if s.relations not in (None, usual))
         relations = fingerprint([*map(astuple, self.relations), *orders])
         own = {"data.knowledge": fingerprint(rows), "model.relations": relations}
-        return super().fingerprints() | own | model_fingerprints("teacher.model", self.settings.teacher.model)
+        own |= {"teacher.prompt": fingerprint(self.served.prompt.turns)} if self.served else {}
+        return super().fingerprints() | own | model_fingerprints("teacher.model", self.settings.teacher.saved_model)
 
     def starting_points(self) -> dict[str, Callable[[], str]]:
         init, name = self.settings.joint.init, self.settings.options.pretrained
@@ -291,6 +324,8 @@ class CegRun(Run):
             return TrainingWork(bart, bart.examples(self.stories["train"]))
         if not self.teacher:
             return self._why_no_teacher
+        if self.served:
+            return "teacher.server does that work"
         if stage == "labelling":
             return DecodingWork(self.teacher, self._labelling_options, list(self._to_label.values()))
         if settings.teacher.model:
@@ -331,4 +366,4 @@ class CegRun(Run):
         return value
 
     def shapes_preparation(self, key: str) -> bool:
-        return shapes_labels(key)
+        return shapes_labels(key, bool(self.served))

@@ -25,9 +25,16 @@ CAPS = tuple(
 )
 _MODEL_KEYS = ("pretrained", "relations", "release_tokens", "dropout", "dtype", "precision")
 _SHAPING_LABELS = ("seed", "decode.max_new_tokens", *(f"model.{name}" for name in _MODEL_KEYS))
+_SHAPING_SERVED_LABELS = (
+    "decode.max_new_tokens",
+    "model.relations",
+    *(f"teacher.{name}" for name in ("model", "prompt", "sees_ending")),
+)
 
 
-def shapes_labels(key: str) -> bool:
+def shapes_labels(key: str, served: bool = False) -> bool:
+    if served:
+        return key in _SHAPING_SERVED_LABELS or key.startswith("data.")
     return key in _SHAPING_LABELS or key.startswith(("teacher.", "data."))
 
 
@@ -85,10 +92,10 @@ class SharedLabels:
             **self.overrides,
             **{key: str(value) for key, value in point.items() if shapes(key) or key.startswith("model.")},
         }
-        changes = self.load(own).changes_from(self.default).items()
-        shaping = [
-            (k, v) for k, v in changes if k not in self.overrides and shapes_labels(k) and not may_change_on_resume(k)
-        ]
+        settings = self.load(own)
+        changes = [(k, v) for k, v in settings.changes_from(self.default).items() if k not in self.overrides]
+        served = bool(settings.teacher.server)
+        shaping = [(k, v) for k, v in changes if shapes_labels(k, served) and not may_change_on_resume(k)]
         return Preparation(own, self.root / (f"labels-{fingerprint(shaping)[:8]}" if shaping else "labels"), stop_after)
 
 
@@ -99,7 +106,9 @@ def reusing_labels(settings: Settings, source: StorySource, run: RunFolder) -> d
     if not needs_teacher(settings, source):
         return {}
     no_teacher = {"data.knowledge": "", "teacher.model": "", "teacher.sees_ending": "true"}
-    if settings.options.inference_init == "teacher":
+    if settings.teacher.server:
+        no_teacher |= {"teacher.server": "", "teacher.prompt": ""}
+    elif settings.options.inference_init == "teacher":
         no_teacher["teacher.model"] = settings.teacher.model or str(run.teacher / "model")
     return no_teacher | {"data.stories": str(run.labelled)}
 
@@ -114,7 +123,7 @@ def ignored_keys(values: Mapping[str, Any], labelled: bool) -> list[str]:
     if not has_events:
         ignored += ["model.relation", "model.event_", "data.max_events_per_story"]
         ignored += ["decode.event_beams", "decode.release_positions"]
-    if not has_events or (labelled and not values["teacher.model"]):
+    if not has_events or (labelled and not values["teacher.model"]) or values.get("teacher.server"):
         ignored += ["model.inference_init"]
     if not has_events or (labelled and values["model.inference_init"] != "teacher"):
         ignored += ["teacher."]

@@ -29,7 +29,8 @@ COMMANDS = {
     "report": "write an HTML page of scores, curves and stories",
     "score-events": "score a model's events on GLUCOSE's test key",
     "cloze": "measure Story Cloze accuracy",
-    "sheet": "make a blind sheet for human raters",
+    "sheet": "make a blind sheet for raters",
+    "judge": "have a served language model fill in a sheet",
     "ratings": "read the raters' sheets back",
 }
 

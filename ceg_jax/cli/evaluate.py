@@ -17,6 +17,7 @@ from ceg_jax.cli.model_flags import (
     other_decoding,
 )
 from ceg_jax.cli.scoring_flags import add_as_written_flag, add_scoring_flags, scoring_of
+from ceg_jax.cli.served_flags import ServedBaseline, add_server_flags, asking_into, refuse_unread_flags
 from ceg_jax.data.records import Prediction
 from ceg_jax.errors import UserError
 from ceg_jax.settings import GIVEN_CHOICES
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     scored = parser.add_mutually_exclusive_group(required=True)
-    scored.add_argument("--model", metavar="DIR", help="a saved model")
+    scored.add_argument("--model", metavar="DIR", help="a saved model, or a model's name on --server")
     scored.add_argument("--predictions", metavar="FILE", help="predictions.jsonl, or one ending a line")
     add_data_flags(parser, required=True)
     parser.add_argument(
@@ -45,12 +46,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_as_written_flag(parser)
     add_scoring_flags(parser)
     add_decoding_flags(parser)
+    add_server_flags(parser)
     add_cluster_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from ceg_jax.evaluation.results import describe
 
+    refuse_unread_flags(args)
     if args.also and not args.model:
         raise UserError("--also needs --model.")
     if args.events != "generated" and not args.model:
@@ -58,7 +61,8 @@ def run(args: argparse.Namespace) -> None:
     output = storage.locate(args.output) if args.output else None
     if output:
         require_outside_runs(output)
-    for folder, metrics in (_score_model if args.model else _score_predictions)(args, output).items():
+    score = _score_served if args.server else _score_model if args.model else _score_predictions
+    for folder, metrics in score(args, output).items():
         if log.isEnabledFor(logging.INFO):  # on the lead host
             print(describe(metrics, args.metrics), flush=True)
             log.info("These scores and their endings are in %s.", folder)
@@ -78,6 +82,8 @@ def _score_predictions(args: argparse.Namespace, output: Place | None) -> dict[P
     if file.name == PREDICTIONS:  # what made these endings unfair still does
         earlier = read_conditions(file.parent)
         metrics["settings"]["events"] = earlier.settings.events
+        if earlier.settings.served:
+            metrics["settings"]["served"] = earlier.settings.served.model_dump()
         if (seen := earlier.seen_in_training) and seen < earlier.stories != len(predictions):
             raise UserError(
                 f"The model was trained on {seen:,} of the {earlier.stories:,} stories of {file}, and it is not known "
@@ -91,6 +97,22 @@ def _score_predictions(args: argparse.Namespace, output: Place | None) -> dict[P
     with outputs.lock(output):
         outputs.put_results(output, {PREDICTIONS: lines.encode(), METRICS: storage.json_bytes(metrics)})
     return {output: metrics}
+
+
+def _score_served(args: argparse.Namespace, output: Place | None) -> dict[Place, dict[str, Any]]:
+    from ceg_jax.evaluation.results import METRICS, PREDICTIONS
+    from ceg_jax.pipeline import outputs
+
+    selection = select_stories(args)
+    baseline, scoring = ServedBaseline.of(args, selection.stories, selection), scoring_of(args, selection.available)
+    scoring.targets([Prediction(s.context, s.ending, "") for s in selection.stories])  # a wrong file shows now
+    output = output or baseline.default_folder
+    with asking_into(output):
+        predictions, lines, settings = baseline.write(output)
+        metrics = scoring.scores(predictions) | {"settings": settings | _data_settings(args, selection)}
+        outputs.put_results(output, {PREDICTIONS: lines, METRICS: storage.json_bytes(metrics)})
+        return {output: metrics}
+    return {}
 
 
 def _score_model(args: argparse.Namespace, given: Place | None) -> dict[Place, dict[str, Any]]:

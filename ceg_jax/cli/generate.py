@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ceg_jax import storage
 from ceg_jax.cli.data_flags import add_data_flags, select_stories
 from ceg_jax.cli.model_flags import add_decoding_flags, add_events_flag, open_model
+from ceg_jax.cli.served_flags import ServedBaseline, add_server_flags, asking_into, refuse_unread_flags
 from ceg_jax.data.fingerprints import count_seen
 from ceg_jax.data.preview import announce, printable
 from ceg_jax.data.records import Prediction, Story
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", required=True, metavar="DIR", help="a saved model")
+    parser.add_argument("--model", required=True, metavar="DIR", help="a saved model, or a model's name on --server")
     parser.add_argument("--story", metavar="TEXT", help="the sentences that come before the ending")
     add_data_flags(parser, required=False)
     parser.add_argument("--output", type=storage.locate, metavar="DIR", help="also write predictions.jsonl here")
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_events_flag(parser, None)
     add_decoding_flags(parser)
+    add_server_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -42,6 +44,7 @@ def run(args: argparse.Namespace) -> None:
     from ceg_jax.evaluation.results import METRICS, SEEN, describe_story
     from ceg_jax.storage.run_folder import require_outside_runs
 
+    refuse_unread_flags(args)
     if (args.story is None) == (args.data is None):
         raise UserError("Give either --story or --data.")
     if args.output:
@@ -50,11 +53,12 @@ def run(args: argparse.Namespace) -> None:
             raise UserError(f"{args.output} holds an evaluation, whose predictions this would replace. Choose another.")
     # A prediction's events are there to be edited. Labels can hold the ending, so they are read only when asked for.
     predicted = args.events in GIVEN_CHOICES if args.events else bool(args.data) and has_predicted_events(args.data)
-    if args.data:
-        all_stories = select_stories(args, with_endings=False, predicted=predicted).stories
-    else:
-        all_stories = [story_from_text(args.story)]
+    selection = select_stories(args, with_endings=False, predicted=predicted) if args.data else None
+    all_stories = selection.stories if selection else [story_from_text(args.story)]
+    if not selection:
         announce("1 story from --story", all_stories[0])
+    if args.server:
+        return _generate_served(ServedBaseline.of(args, all_stories, selection), args.output)
     spec, options = open_model(args)
 
     from ceg_jax.ceg.family import with_events
@@ -104,6 +108,20 @@ def run(args: argparse.Namespace) -> None:
     else:
         for _ in lines(all_stories):
             pass
+
+
+def _generate_served(baseline: ServedBaseline, output: Place | None) -> None:
+    from ceg_jax.data.endings import GENERATION
+    from ceg_jax.evaluation.results import PREDICTIONS, describe_story
+    from ceg_jax.pipeline import outputs
+
+    folder = output or baseline.default_folder
+    with asking_into(folder):
+        predictions, lines, settings = baseline.write(folder)
+        if output:
+            record = {"stories": len(predictions), "settings": settings}
+            outputs.put_results(output, {PREDICTIONS: lines, GENERATION: storage.json_bytes(record)})
+        print(*map(describe_story, predictions), sep="\n\n")
 
 
 def _save(

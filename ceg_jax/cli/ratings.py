@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ceg_jax import storage
 from ceg_jax.cli.data_flags import whole_number
+from ceg_jax.data.preview import printable
 from ceg_jax.evaluation.significance import (
     DIFFERENCE_TITLES,
     FEW_STORIES,
@@ -32,16 +33,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--baseline", metavar="NAME", help="the system to test the others against (default: the first)")
     parser.add_argument("--seed", type=whole_number, default=0, metavar="N", help="for the bootstrap (default: 0)")
     parser.add_argument("--format", choices=FORMATS, default="text", help="default: text")
+    parser.add_argument(
+        "--output",
+        type=storage.locate,
+        metavar="DIR",
+        help="for each system's rated endings, which `ceg compare` reads",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    from ceg_jax.evaluation.ratings import read_sheets, summarise
+    from ceg_jax.evaluation.ratings import read_sheets, summarise, write_rated_systems
     from ceg_jax.evaluation.sheets import SCALES, read_key
 
     key = read_key(args.key)
     baseline = baseline_place(key.systems, args.baseline or None)
-    raters = read_sheets(args.sheets, key)
-    scales = {name: summarise(raters, key, name, baseline, args.seed) for name in SCALES}
+    raters, models = read_sheets(args.sheets, key)
+    prefix = "model-rated_" if models else ""
+    scales = {prefix + name: summarise(raters, key, name, baseline, args.seed) for name in SCALES}
+    if args.output:
+        stories = write_rated_systems(raters, key, prefix, args.output)
+        logger.info("Wrote %d stories to %s, for `ceg compare --metrics=%s`.", stories, args.output, ",".join(scales))
     summaries = scales.values()
     rows = [[name, *(_figure(s.means[name].score.value) if s.means else "" for s in summaries)] for name in key.systems]
     rows += [
@@ -49,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
         ["Krippendorff's alpha", *(_figure(scale.alpha) for scale in summaries)],
         ["Exact agreement", *(_figure(scale.exact_agreement) for scale in summaries)],
     ]
-    header = ["System (sample data)" if key.is_sample else "System", *map(str.capitalize, SCALES)]
+    header = ["System (sample data)" if key.is_sample else "System", *map(_title, scales)]
     notes = ["; ".join(key.caveats.get(name, ())) for name in key.systems]
     if args.format == "csv":
         header, rows = _with_test_columns(header, rows, scales)
@@ -57,7 +68,9 @@ def run(args: argparse.Namespace) -> None:
     print(render_table(*with_notes(header, noted), args.format))
     if args.format != "csv":
         print(f"\n{_tests(scales, key.systems[baseline], args.format)}")
-    if any(scale.alpha is None for scale in summaries):
+    if models:
+        logger.info("These ratings are model-rated, by %s.", printable(" and ".join(models)))
+    if any(scale.alpha is None for scale in summaries) and len(models) != 1:
         logger.warning("Alpha needs two raters of the same endings, and ratings that are not all the same.")
     if any(scale.stories < FEW_STORIES for scale in summaries):
         logger.info(FEW_STORIES_NOTE)
@@ -66,7 +79,7 @@ def run(args: argparse.Namespace) -> None:
 def _tests(scales: "dict[str, Summary]", baseline: str, format: str) -> str:
     rows = [
         [
-            scale.capitalize(),
+            _title(scale),
             system,
             test.score.interval(".3f"),
             *([""] * len(DIFFERENCE_TITLES) if system == baseline else test.difference_cells(3)),
@@ -86,6 +99,10 @@ def _with_test_columns(
         added = [test.csv_cells for test in summary.means.values()]
         rows = [row + more for row, more in zip_longest(rows, added, fillvalue=[""] * len(TEST_COLUMNS))]
     return header, rows
+
+
+def _title(scale: str) -> str:
+    return scale.replace("_", " ").capitalize()
 
 
 def _figure(value: float | None) -> str:

@@ -1,4 +1,4 @@
-"""`ceg sheet`: a blind, shuffled sheet of endings for human raters, and its key."""
+"""`ceg sheet`: a blind, shuffled sheet of endings for raters, and its key."""
 
 import argparse
 import logging

@@ -19,6 +19,13 @@ _EVENT_CAVEATS = {
 }
 
 
+class Served(BaseModel, extra="allow"):
+    """What a served model answered. The record also has its prompt."""
+
+    answers: int
+    unusable: dict[str, int]  # by fault
+
+
 class EvaluationSettings(BaseModel):
     model: str = ""
     sample: bool = False
@@ -26,6 +33,7 @@ class EvaluationSettings(BaseModel):
     dtype: str = ""
     precision: str = ""
     decode: dict[str, JsonValue] = {}
+    served: Served | None = None
 
 
 class Conditions(BaseModel):
@@ -62,4 +70,7 @@ def caveats(seeds: Sequence[Conditions], stories: int) -> list[str]:
         fewest = min(max(seen - left_out, 0) for seen, left_out in counts)
         start = "" if fewest >= most else f"{fewest:,} to " if fewest else "up to "
         found.append(f"trained on {start}{most:,} of these stories")
+    served = [seed.settings.served for seed in seeds if seed.settings.served]
+    if unusable := sum(sum(each.unusable.values()) for each in served):
+        found.append(f"{unusable:,} of its {sum(each.answers for each in served):,} answers unusable, scored as empty")
     return found

@@ -1,5 +1,6 @@
 """Reading raters' sheets back, and summing them up for each system."""
 
+import json
 import logging
 import re
 import unicodedata
@@ -10,12 +11,14 @@ from itertools import combinations
 from statistics import fmean
 
 from ceg_jax import storage
+from ceg_jax.data.endings import GENERATION
 from ceg_jax.data.preview import printable
 from ceg_jax.data.tables import Row, read_table
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.agreement import exact_agreement, ordinal_alpha
 from ceg_jax.evaluation.extra_metrics import mean_of
-from ceg_jax.evaluation.sheets import COLUMNS, SCALES, Item, Key
+from ceg_jax.evaluation.results import PREDICTIONS
+from ceg_jax.evaluation.sheets import COLUMNS, MODEL_COLUMN, SCALES, Item, Key
 from ceg_jax.evaluation.significance import Tested, paired_bootstrap
 from ceg_jax.storage import Place
 
@@ -32,7 +35,8 @@ _BEYOND_CHANCE = 20
 class _Sheet:
     path: Place
     ratings: Ratings
-    rater: str  # from a column of that name, if it has one
+    rater: str  # from a column of that name, if it has one, or else the model
+    model: str  # the judge, if no person rated it
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,10 +49,15 @@ class Summary:
     exact_agreement: float | None
 
 
-def read_sheets(paths: Sequence[Place], key: Key) -> list[Ratings]:
-    """Reads one sheet for each rater."""
+def read_sheets(paths: Sequence[Place], key: Key) -> tuple[list[Ratings], list[str]]:
+    """Reads one sheet for each rater. If the raters are models, it also returns their names."""
     sheets = [_read_sheet(path, key) for path in paths]
     for one, other in combinations(sheets, 2):
+        if bool(one.model) != bool(other.model):
+            raise UserError(
+                f"{(one if one.model else other).path} is model-rated, and {(other if one.model else one).path} is "
+                "not. A model's ratings are never pooled with people's, so read each kind with a command of its own."
+            )
         if storage.is_same(one.path, other.path):
             raise UserError(f"{other.path} is given twice, which would count as two raters who always agree.")
         is_named = one.rater and other.rater
@@ -60,22 +69,54 @@ def read_sheets(paths: Sequence[Place], key: Key) -> list[Ratings]:
                 "count as two raters who agree. If two people did fill them in, give each sheet a column headed "
                 "`rater` with that person's name."
             )
-    return [sheet.ratings for sheet in sheets]
+    return [sheet.ratings for sheet in sheets], list(dict.fromkeys(sheet.model for sheet in sheets if sheet.model))
 
 
 def summarise(raters: Sequence[Ratings], key: Key, scale: str, baseline: int = 0, seed: int = 0) -> Summary:
     """Averages over an ending's raters and then over stories, so that every story weighs the same."""
-    units = [[rater[item.id, scale] for rater in raters if (item.id, scale) in rater] for item in key.items]
-    stories: defaultdict[int, dict[str, float]] = defaultdict(dict)
-    for item, unit in zip(key.items, units, strict=True):
-        if unit:
-            stories[item.story].update(dict.fromkeys(item.systems, fmean(unit)))
-    # Means over different stories could not be compared.
-    whole = [story for story in stories.values() if len(story) == len(key.systems)]
+    units, whole = _units(raters, key, scale), list(_whole_stories(raters, key, scale).values())
     rated = [mean_of([story[system] for story in whole]) for system in key.systems]
     tests = paired_bootstrap([own.statistics[None] for own in rated], rated[0].score, baseline, seed) if whole else []
     means = {system: test for system, [test] in zip(key.systems, tests, strict=False)}
     return Summary(means, len(whole), ordinal_alpha(units), exact_agreement(units))
+
+
+def write_rated_systems(raters: Sequence[Ratings], key: Key, prefix: str, folder: Place) -> int:
+    """Writes each system's endings of the wholly rated stories, with their ratings as `scores`. Counts the stories."""
+    scales = {prefix + scale: _whole_stories(raters, key, scale) for scale in SCALES}
+    stories = sorted(set.intersection(*map(set, scales.values())))
+    if not key.lines:
+        raise UserError(
+            "An earlier release wrote this key. For --output, make it anew with the same `ceg sheet` flags."
+        )
+    if not stories:
+        raise UserError("No story has all its endings rated on both scales, so there is nothing for --output.")
+    names = {system: re.sub(r"^\.|[^\w.+ ()-]", "_", system) for system in key.systems}
+    if len({name.casefold() for name in names.values()}) < len(names):
+        raise UserError(f"Two of {', '.join(names)} would share a folder. Name them otherwise in `ceg sheet`.")
+    with storage.new_folder(folder) as draft:
+        for system, name in names.items():
+            lines = [key.lines[system][story] for story in stories]
+            scores = [{scale: whole[story][system] for scale, whole in scales.items()} for story in stories]
+            rated = (line | {"scores": line.get("scores", {}) | own} for line, own in zip(lines, scores, strict=True))
+            storage.write_bytes(draft / name / PREDICTIONS, "".join(json.dumps(line) + "\n" for line in rated).encode())
+            record = key.conditions[system]
+            record = record | {"settings": record["settings"] | {"sample": key.is_sample}}
+            storage.write_json(draft / name / GENERATION, record)
+    return len(stories)
+
+
+def _units(raters: Sequence[Ratings], key: Key, scale: str) -> list[list[int]]:
+    return [[rater[item.id, scale] for rater in raters if (item.id, scale) in rater] for item in key.items]
+
+
+def _whole_stories(raters: Sequence[Ratings], key: Key, scale: str) -> dict[int, dict[str, float]]:
+    """Returns each system's mean rating, by story. Means over different stories could not be compared."""
+    stories: defaultdict[int, dict[str, float]] = defaultdict(dict)
+    for item, unit in zip(key.items, _units(raters, key, scale), strict=True):
+        if unit:
+            stories[item.story].update(dict.fromkeys(item.systems, fmean(unit)))
+    return {number: story for number, story in stories.items() if len(story) == len(key.systems)}
 
 
 def _is_copy(one: Ratings, other: Ratings) -> bool:
@@ -89,7 +130,7 @@ def _read_sheet(path: Place, key: Key) -> _Sheet:
     items = {item.id: item for item in key.items}
     origins: dict[str, str] = {}
     ratings: Ratings = {}
-    rater = ""
+    rater, models = "", set()
     for row in read_table(path, COLUMNS):
         item = items.get(row["item"].casefold())
         if item is None:
@@ -100,13 +141,18 @@ def _read_sheet(path: Place, key: Key) -> _Sheet:
         _require_same_text(row, item)
         rater = rater or (row["rater"].casefold() if "rater" in row else "")
         ratings.update({(item.id, scale): _rating(row, scale) for scale in SCALES if row[scale]})
+        if any(row[scale] for scale in SCALES):
+            models.add(row[MODEL_COLUMN] if MODEL_COLUMN in row else "")
+        if len(models) > 1:
+            raise UserError(f"{row.origin}: {MODEL_COLUMN} differs from the rows above. Each rater needs a file.")
     if not ratings:
         raise UserError(f"{path} has no ratings. Was it saved after it was filled in?")
     if unrated := [name for name in items if any((name, scale) not in ratings for scale in SCALES)]:
         logger.warning(
             "%s lacks a rating for %d of %d items, first for %s.", path, len(unrated), len(items), unrated[0]
         )
-    return _Sheet(path, ratings, rater)
+    [model] = models
+    return _Sheet(path, ratings, rater or model, model)
 
 
 def _rating(row: Row, scale: str) -> int:

@@ -86,7 +86,9 @@ def describe_briefly(metrics: dict[str, Any]) -> str:
 def _counts(metrics: dict[str, Any]) -> list[list[str]]:
     count = metrics.get(SEEN, 0) if "model" in metrics["settings"] else metrics.get(SEEN) or 0
     seen = [] if count == 0 else [["of them seen in training", "unknown" if count is None else str(count)]]
-    return [["stories", str(metrics["stories"])], *seen]
+    faults = metrics["settings"].get("served", {}).get("unusable", {})
+    unusable = [[f"answers {fault}, scored as empty", str(number)] for fault, number in faults.items()]
+    return [["stories", str(metrics["stories"])], *seen, *unusable]
 
 
 def describe_story(prediction: Prediction, drops: Sequence[float] | None = None) -> str:

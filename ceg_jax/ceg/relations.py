@@ -28,7 +28,7 @@ PAPER_RELATIONS: tuple[Relation, ...] = (
     Relation("effect_attribute", "attribute", "other changes that <sentence> results in is"),
 )
 
-# The names and types are those of Sap et al. (2019): x is the sentence's subject, and o the others. The wording is ours.
+# ATOMIC's names and types, in which x is the sentence's subject and o the others. The wording is ours.
 ATOMIC_RELATIONS: tuple[Relation, ...] = (
     Relation("xIntent", "mental_state", "the person's intent when <sentence> is"),
     Relation("xNeed", "event", "what the person needs to do before <sentence> is"),

@@ -142,7 +142,7 @@ def _read_sheet(path: Place, key: Key) -> _Sheet:
         rater = rater or (row["rater"].casefold() if "rater" in row else "")
         ratings.update({(item.id, scale): _rating(row, scale) for scale in SCALES if row[scale]})
         if any(row[scale] for scale in SCALES):
-            models.add(row[MODEL_COLUMN] if MODEL_COLUMN in row else "")
+            models.add(row[MODEL_COLUMN] if MODEL_COLUMN in row else "")  # noqa: SIM401 (a Row has no get)
         if len(models) > 1:
             raise UserError(f"{row.origin}: {MODEL_COLUMN} differs from the rows above. Each rater needs a file.")
     if not ratings:

@@ -126,7 +126,7 @@ def write_model_rated(ratings: Mapping[BlindItem, tuple[str, str]], model: str, 
             spreadsheet_text(item.id),
             *map(_cell, item[1:]),
             *([""] * len(SCALES) if fault else digits),
-            "" if fault else _cell(model),
+            "" if fault else spreadsheet_text(model),
             fault,
         ]
         for item, (digits, fault) in ratings.items()

@@ -50,7 +50,7 @@ def open_served(args: argparse.Namespace, task: str) -> "ServedModel":
     from ceg_jax.served.prompts import Prompt
 
     check_server(args.server, "--server")
-    if 0 in (args.parallel, args.max_new_tokens) or (args.max_new_tokens or 0) < 0:
+    if any(number is not None and number < 1 for number in (args.parallel, args.max_new_tokens)):
         raise UserError("--parallel and --max_new_tokens are at least 1.")
     tokens, parallel = args.max_new_tokens or DecodeOptions.max_new_tokens, args.parallel or TeacherSettings.parallel
     return ServedModel(args.server, args.model, Prompt.read(task, args.prompt), tokens, parallel)
@@ -92,7 +92,8 @@ class ServedBaseline:
     def default_folder(self) -> Path:
         """The same command finds its answers again."""
         asked = [[story.context for story in stories] for stories in (self.stories, self.shots)]
-        return Path(f"runs/served-{fingerprint([repr(dataclasses.replace(self.model, parallel=1)), asked])[:8]}")
+        digest = fingerprint([self.model.server, self.model.name, self.model.prompt.turns, asked])
+        return Path(f"runs/served-{digest[:8]}")
 
     def write(self, folder: Place) -> tuple[list[Prediction], bytes, dict[str, Any]]:
         """Returns the predictions, their file and their settings. An unusable answer gives an empty ending."""

@@ -61,7 +61,7 @@ class ServedModel:
         failures: list[BaseException] = []
         with (
             self._connection() as call,
-            _saved_answers(folder) as (answers, save),
+            _saved_answers(folder, self.max_new_tokens) as (answers, save),
             ThreadPoolExecutor(self.parallel) as pool,
             progress(f"asking {self.name}", count, "answers") as advance,
         ):
@@ -81,7 +81,7 @@ class ServedModel:
                 if failures or stop_requested():
                     break
                 # The server's address is left out, since a job that is started again often gets another.
-                keys.append(key := fingerprint([self.name, self.max_new_tokens, chat]))
+                keys.append(key := fingerprint([self.name, chat]))
                 if key in answers or key in running.values():
                     advance(1)
                 else:
@@ -141,15 +141,16 @@ class ServedModel:
 
 
 @contextmanager
-def _saved_answers(folder: Place) -> Iterator[tuple[dict[str, Answer], Callable[[str, str, str], None]]]:
-    """Yields the folder's answers by key, and a function that adds one."""
+def _saved_answers(folder: Place, limit: int) -> Iterator[tuple[dict[str, Answer], Callable[[str, str, str], None]]]:
+    """Yields the folder's answers by key, and a function that adds one. A whole answer serves a higher limit too."""
     answers: dict[str, Answer] = {}
     with Mirror(folder, [ANSWERS]) as mirror, (mirror.local / ANSWERS).open("a+b") as file:
         file.seek(0)
         for line in file:
             with suppress(AttributeError, KeyError, TypeError, ValueError):  # a kill may have left half a line
                 saved = json.loads(line)
-                answers[saved["key"]] = Answer.of(saved["text"], saved["finish_reason"])
+                if saved["limit"] == limit or (saved["limit"] < limit and saved["finish_reason"] != "length"):
+                    answers[saved["key"]] = Answer.of(saved["text"], saved["finish_reason"])
         if file.tell() and not line.endswith(b"\n"):
             file.write(b"\n")
         if answers:
@@ -157,7 +158,8 @@ def _saved_answers(folder: Place) -> Iterator[tuple[dict[str, Answer], Callable[
 
         def save(key: str, text: str, finish_reason: str) -> None:
             answers[key] = Answer.of(text, finish_reason)
-            file.write(json.dumps({"key": key, "text": text, "finish_reason": finish_reason}).encode() + b"\n")
+            saved = {"key": key, "limit": limit, "finish_reason": finish_reason, "text": text}
+            file.write(json.dumps(saved).encode() + b"\n")
             file.flush()
             mirror.push_if_due()
 

@@ -16,10 +16,11 @@ from ceg_jax.storage import Place
 
 
 def draw_shots(train: Sequence[Story], scored: Sequence[Story], count: int, seed: int) -> list[Story]:
-    """Draws training stories that share neither their context nor their ending with a story that is scored."""
+    """Draws training stories that are not among the scored stories, and hold none of their gold endings."""
     held_out, gold = HeldOut(scored), {text_key([story.ending or ""]) for story in scored}
     shuffled = random.Random(seed).sample(train, len(train))
-    fair = (story for story in shuffled if not held_out.match(story) and text_key([story.ending or ""]) not in gold)
+    apart = (story for story in shuffled if not held_out.match(story))
+    fair = (s for s in apart if gold.isdisjoint(text_key([sentence or ""]) for sentence in (*s.context, s.ending)))
     if len(shots := list(itertools.islice(fair, count))) < count:
         raise UserError(
             f"--shots={count} needs that many training stories apart from those that the model is asked about, and "

@@ -45,7 +45,7 @@ def test_a_model_that_knows_the_gold_endings_scores_100_and_was_never_shown_one(
 
 def test_no_shot_shares_a_context_or_an_ending_with_a_scored_story():
     scored, fair = Story(("Al ran.",), "He won."), Story(("Bo sat.",), "He slept.")
-    train = [Story(("AL RAN!",), "He lost."), Story(("Cy swam.",), "he won"), fair]
+    train = [Story(("AL RAN!",), "He lost."), Story(("Cy swam.",), "he won"), Story(("He won.",), "Di sang."), fair]
     assert all(draw_shots(train, [scored], 1, seed) == [fair] for seed in range(8))
     with pytest.raises(UserError, match="there are 1"):
         draw_shots(train, [scored], 2, 0)
@@ -95,6 +95,14 @@ def test_a_trial_serves_the_whole_but_another_model_is_asked_anew(evaluate, serv
     assert len(server.requests) == 8
     evaluate("--shots=2", "--limit=2", "--model=another")
     assert len(server.requests) == 10
+
+
+def test_a_higher_limit_asks_again_only_for_what_was_cut_off(evaluate, server):
+    server.reply = lambda message: "Fine." if place_of(message) else {"content": "It", "finish_reason": "length"}
+    evaluate()
+    server.reply = lambda _: "It took long."
+    assert "unusable" not in evaluate("--max_new_tokens=99")[2]
+    assert list(map(place_of, server.chats[8:])) == [0]
 
 
 def test_unusable_answers_are_scored_as_empty_and_counted_in_every_table(ceg, evaluate, server):

@@ -46,13 +46,18 @@ def test_only_the_drawn_events_of_atomics_relations_are_paid_for(train, server):
     assert set(tiny.read_lines(Path("run/labelled/train.txt"))[0]["relations"]) == names
 
 
+@pytest.mark.long
 def test_a_run_trains_on_the_labels_and_its_model_names_the_teacher_but_not_the_server(train, server):
-    known = server.reply
-    server.reply = lambda text: {"content": "to", "finish_reason": "length"} if known(text) == "toast" else known(text)
-    status, _, log = train({"joint.max_steps": 2, "model.inference_init": "teacher"}, stop=())
-    assert status == 0 and "3 of 72 answers are unusable: 3 cut off" in log and labels()[0][:2] == ["", "proud"]
+    assert train({"joint.max_steps": 2, "model.inference_init": "teacher"}, stop=())[0] == 0
     description = Path("run/model/model.json").read_text()
     assert "org/mock-7b" in description and server.url not in description
+
+
+def test_a_cut_off_event_is_counted_and_left_empty(train, server):
+    known = server.reply
+    server.reply = lambda text: {"content": "to", "finish_reason": "length"} if known(text) == "toast" else known(text)
+    status, _, log = train()
+    assert status == 0 and "3 of 72 answers are unusable: 3 cut off" in log and labels()[0][:2] == ["", "proud"]
 
 
 def test_a_teacher_that_mostly_fails_labels_nothing_and_can_be_replaced(train, server):

@@ -5,7 +5,7 @@ import random
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from ceg_jax.data.records import Relation, Story
+from ceg_jax.data.records import SENTENCE_SLOT, Relation, Story, sentence_in_prompt
 from ceg_jax.data.sentences import text_key
 from ceg_jax.data.splits import HeldOut
 from ceg_jax.errors import UserError
@@ -49,7 +49,8 @@ def ask_events(
         for story in stories:
             told = " ".join([*story.context, story.ending] if sees_ending and story.ending else story.context)
             for sentence, relation in itertools.compress(itertools.product(story.context, relations), drawn(story)):
-                yield model.prompt.chat({"story": told, "question": relation.prompt_for(sentence)})
+                question = relation.prompt.replace(SENTENCE_SLOT, f'"{sentence_in_prompt(sentence)}"')
+                yield model.prompt.chat({"story": told, "question": question})
 
     return model.ask(chats(), sum(sum(drawn(story)) for story in stories), folder)
 

@@ -10,7 +10,7 @@ from ceg_jax.pipeline.config import load_settings, parse_overrides
 from tests import tiny
 
 EVENTS = {
-    relation.prompt_for(sentence): story.events[3 * place + n]
+    relation.prompt.replace("<sentence>", f'"{sentence[:-1]}"'): story.events[3 * place + n]
     for story in tiny.STORIES
     for place, sentence in enumerate(story.context)
     for n, relation in enumerate(tiny.RELATIONS)
@@ -19,7 +19,7 @@ EVENTS = {
 
 @pytest.fixture
 def train(ceg, world, server):
-    server.reply = lambda message: EVENTS.get(message.rpartition("Complete: ")[2], "something")
+    server.reply = lambda message: next((EVENTS[asked] for asked in EVENTS if asked in message), "something")
     served = {"data.knowledge": "", "teacher.server": server.url, "teacher.model": "org/mock-7b"}
     return lambda changes=None, stop=("--stop_after=labels",): ceg(*world.train("run", served | (changes or {})), *stop)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ceg_jax.data.fingerprints import fingerprint
@@ -57,24 +58,30 @@ class ServedModel:
     def ask(self, chats: Iterable[Chat], count: int, folder: Place) -> list[Answer]:
         """Answers `count` chats greedily. An error or a request to stop first waits for the calls under way."""
         keys: list[str] = []
-        running: dict[Future[tuple[str, str]], str] = {}
+        running: dict[Future[None], str] = {}
         failures: list[BaseException] = []
         with (
             self._connection() as call,
-            _saved_answers(folder, self.max_new_tokens) as (answers, save),
+            Mirror(folder, [ANSWERS]) as mirror,
+            _saved_answers(mirror.local / ANSWERS, self.max_new_tokens) as (answers, save),
             ThreadPoolExecutor(self.parallel) as pool,
             progress(f"asking {self.name}", count, "answers") as advance,
         ):
+            if answers:
+                log.info("%s holds %d answers, which are not asked for again.", folder / ANSWERS, len(answers))
+
+            def answer(key: str, chat: Chat) -> None:
+                save(key, *call(chat))  # in the call's own thread, which even a second Ctrl-C waits for
 
             def collect(leaving: int) -> None:
                 while len(running) > leaving:
                     for future in wait(running, return_when=FIRST_COMPLETED).done:
-                        key = running.pop(future)
+                        del running[future]
                         if error := future.exception():
                             failures.append(error)
                         else:
-                            save(key, *future.result())
                             advance(1)
+                    mirror.push_if_due()
 
             for chat in chats:
                 collect(self.parallel - 1)
@@ -85,7 +92,7 @@ class ServedModel:
                 if key in answers or key in running.values():
                     advance(1)
                 else:
-                    running[pool.submit(call, chat)] = key
+                    running[pool.submit(answer, key, chat)] = key
             collect(0)
         if failures or len(keys) < count:
             raise failures[0] if failures else Stopped
@@ -141,10 +148,10 @@ class ServedModel:
 
 
 @contextmanager
-def _saved_answers(folder: Place, limit: int) -> Iterator[tuple[dict[str, Answer], Callable[[str, str, str], None]]]:
-    """Yields the folder's answers by key, and a function that adds one. A whole answer serves a higher limit too."""
+def _saved_answers(path: Path, limit: int) -> Iterator[tuple[dict[str, Answer], Callable[[str, str, str], None]]]:
+    """Yields the file's answers by key, and a function that adds one. A whole answer serves a higher limit too."""
     answers: dict[str, Answer] = {}
-    with Mirror(folder, [ANSWERS]) as mirror, (mirror.local / ANSWERS).open("a+b") as file:
+    with path.open("a+b") as file:
         file.seek(0)
         for line in file:
             with suppress(AttributeError, KeyError, TypeError, ValueError):  # a kill may have left half a line
@@ -153,14 +160,11 @@ def _saved_answers(folder: Place, limit: int) -> Iterator[tuple[dict[str, Answer
                     answers[saved["key"]] = Answer.of(saved["text"], saved["finish_reason"])
         if file.tell() and not line.endswith(b"\n"):
             file.write(b"\n")
-        if answers:
-            log.info("%s holds %d answers, which are not asked for again.", folder / ANSWERS, len(answers))
 
         def save(key: str, text: str, finish_reason: str) -> None:
             answers[key] = Answer.of(text, finish_reason)
             saved = {"key": key, "limit": limit, "finish_reason": finish_reason, "text": text}
             file.write(json.dumps(saved).encode() + b"\n")
             file.flush()
-            mirror.push_if_due()
 
         yield answers, save

@@ -89,6 +89,21 @@ def test_ctrl_c_saves_the_call_under_way_and_the_same_command_finds_its_folder(c
     assert "BLEU-1" in ceg(*command)[1] and sorted(map(place_of, server.chats)) == list(range(8))
 
 
+def test_a_second_ctrl_c_still_keeps_the_call_under_way(evaluate, server, monkeypatch):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("ceg_jax.served.client.wait", interrupted)
+        assert evaluate("--limit=1")[0] == 130
+    assert evaluate("--limit=1")[0] == 0 and len(server.requests) == 1
+
+
+def test_answers_in_a_bucket_are_not_asked_for_again(evaluate, server):
+    assert evaluate("--output=gs://b/out", "--limit=2")[0] == evaluate("--output=gs://b/out", "--limit=3")[0] == 0
+    assert len(server.requests) == 3
+
+
 def test_a_trial_serves_the_whole_but_another_model_is_asked_anew(evaluate, server):
     evaluate("--limit=2", "--shots=2")
     evaluate("--shots=2")

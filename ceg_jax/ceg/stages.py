@@ -45,7 +45,7 @@ from ceg_jax.family.generation import Generator
 from ceg_jax.family.run import DecodingWork, Run, TrainingWork
 from ceg_jax.family.saved import load_params, load_seen, model_fingerprints
 from ceg_jax.served.client import RECORD, ServedModel
-from ceg_jax.served.prompts import Prompt
+from ceg_jax.served.prompt import Prompt
 from ceg_jax.served.tasks import ask_events
 from ceg_jax.settings import DecodeOptions, may_change_on_resume
 from ceg_jax.storage import Place

@@ -47,7 +47,7 @@ def refuse_unread_flags(args: argparse.Namespace) -> None:
 
 def open_served(args: argparse.Namespace, task: str) -> "ServedModel":
     from ceg_jax.served.client import ServedModel
-    from ceg_jax.served.prompts import Prompt
+    from ceg_jax.served.prompt import Prompt
 
     check_server(args.server, "--server")
     if any(number is not None and number < 1 for number in (args.parallel, args.max_new_tokens)):

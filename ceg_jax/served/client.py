@@ -17,7 +17,7 @@ from ceg_jax.data.preview import printable
 from ceg_jax.errors import UserError
 from ceg_jax.interrupts import Stopped, stop_requested
 from ceg_jax.progress import progress
-from ceg_jax.served.prompts import Chat, Prompt
+from ceg_jax.served.prompt import Chat, Prompt
 from ceg_jax.storage import Place
 from ceg_jax.storage.mirror import Mirror
 
@@ -130,7 +130,8 @@ class ServedModel:
             except openai.APIError as error:
                 if error.code == "content_filter":
                     return "", "content_filter"
-                said = f"{error} {error.__cause__ if isinstance(error, openai.APIConnectionError) else ''}".strip()
+                is_reply = isinstance(error, openai.APIStatusError)
+                said = f"{error.status_code}: {error.response.text}" if is_reply else f"{error} {error.__cause__}"
                 said = printable(said.replace(key, KEY_VARIABLE) if key else said)[:300]
             except (AttributeError, IndexError, TypeError, ValueError):  # the client does not check a reply's form
                 said = "its reply is not a chat completion"

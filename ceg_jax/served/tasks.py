@@ -11,7 +11,7 @@ from ceg_jax.data.splits import HeldOut
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.sheets import SCALES
 from ceg_jax.served.client import Answer, ServedModel
-from ceg_jax.served.prompts import Chat
+from ceg_jax.served.prompt import Chat
 from ceg_jax.storage import Place
 
 

@@ -11,7 +11,7 @@ import pytest
 from ceg_jax import Story, UserError, interrupts
 from ceg_jax.data.stories import read_stories
 from ceg_jax.served.client import Answer
-from ceg_jax.served.prompts import Prompt
+from ceg_jax.served.prompt import Prompt
 from ceg_jax.served.tasks import draw_shots
 from tests import tiny
 from tests.pages import blocks
@@ -66,9 +66,9 @@ def test_a_busy_server_is_asked_again(evaluate, server):
 
 
 def test_an_error_keeps_every_other_answer_and_half_a_line_is_ignored(evaluate, server):
-    server.reply = lambda message: (404, {}) if place_of(message) == 0 else "Fine."
+    server.reply = lambda message: (404, {"detail": "Gone."}) if place_of(message) == 0 else "Fine."
     status, _, log = evaluate()
-    assert status == 2 and "404" in log and not Path("out/metrics.json").exists()
+    assert status == 2 and '404: {"detail": "Gone."}' in log and not Path("out/metrics.json").exists()
     with Path("out/answers.jsonl").open("a") as file:
         file.write('{"key": "12')
     server.reply = lambda _: "Fine."

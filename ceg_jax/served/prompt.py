@@ -11,7 +11,7 @@ from ceg_jax.errors import UserError
 
 Chat = list[dict[str, str]]
 
-SHIPPED = Path(__file__).with_suffix("")
+SHIPPED = Path(__file__).with_name("prompts")
 SLOTS = {"ending": ("story",), "event": ("story", "question"), "rating": ("story", "ending")}  # by task
 _SLOT = re.compile("<(story|question|ending)>", re.IGNORECASE)
 _ROLE = re.compile(r"^[ \t]*\[(system|user|assistant)\]:?", re.IGNORECASE | re.MULTILINE)

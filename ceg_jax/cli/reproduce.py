@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ceg_jax.experiments.paper_tables import write_results
-    from ceg_jax.experiments.reproduction import PAPER, describe_cost, plan_reproduction
+    from ceg_jax.experiments.reproduction import PAPER, describe_cost, plan_reproduction, requests_for_glove
     from ceg_jax.pipeline.config import parse_overrides
 
     if not args.seeds:
@@ -46,6 +46,8 @@ def run(args: argparse.Namespace) -> int:
                 return status
     if waiting:
         print(describe_cost(waiting), end="\n\n", flush=True)
+    for request in requests_for_glove(works):
+        log.warning(request)
 
     launches = [launch for work in works for launch in work.launches]
     if args.dry_run:

@@ -1,21 +1,23 @@
 """The paper's tables and one report, from a reproduction's finished runs."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from ceg_jax import storage
 from ceg_jax.data.json_lines import read_records
-from ceg_jax.evaluation.comparison import compare, render_comparison, warnings
+from ceg_jax.evaluation.comparison import Comparison, Result, compare, render_comparison, warnings
 from ceg_jax.evaluation.report import render_report
 from ceg_jax.evaluation.systems import Location, read_systems
 from ceg_jax.evaluation.tables import render_table
-from ceg_jax.experiments.reproduction import PAPER, Work
+from ceg_jax.experiments.reproduction import PAPER, Work, lacks_glove
 from ceg_jax.experiments.seeds import require_seeds
 from ceg_jax.storage import Place
 from ceg_jax.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+NO_GLOVE = "no GloVe vectors, unlike the published recipe"
 SUFFIXES = {"markdown": "md", "csv": "csv", "latex": "tex"}
 PREAMBLE = r"""\documentclass{article}
 \usepackage[landscape,margin=1cm]{geometry}
@@ -36,11 +38,16 @@ def write_results(works: Sequence[Work], root: Place) -> str:
     systems = dict(zip(places, read_systems(list(places.values()), None), strict=True))
     for place in places.values():
         require_seeds(place.seeds)
+    without_glove = [
+        place.name
+        for name, place in places.items()
+        if lacks_glove(name, storage.read_json(RunFolder(place.runs[0].path).record)["settings"])
+    ]
     tables = {}
     for number, (name, members) in enumerate(PAPER["tables"].items()):
         is_main, chosen = number == 0, [systems[member] for member in members if member in systems]
         if chosen and (is_main or not systems.keys().isdisjoint(members[1:])):
-            tables[name] = compare(chosen, published=is_main)
+            tables[name] = _marked(compare(chosen, published=is_main), without_glove)
 
     training = [_training(place) for place in places.values()]
     for format, suffix in SUFFIXES.items():
@@ -56,12 +63,19 @@ def write_results(works: Sequence[Work], root: Place) -> str:
     pages = "".join(f"\\section*{{{name}}}\n\\input{{{name}}}\n\\clearpage\n" for name in (*tables, "training"))
     storage.write_bytes(root / "tables" / "all.tex", f"{PREAMBLE}{pages}\\end{{document}}\n".encode())
 
-    everyone = compare(list(systems.values()), published=True)
+    everyone = _marked(compare(list(systems.values()), published=True), without_glove)
     with storage.replacing_file(root / "report.html") as file:
         file.write(render_report(list(places.values()), list(systems.values()), everyone))
     for warning in warnings(everyone):
         log.warning(warning)
     return render_comparison(next(iter(tables.values())), "text")
+
+
+def _marked(comparison: Comparison, without_glove: Collection[str]) -> Comparison:
+    def marked(results: Sequence[Result]) -> list[Result]:
+        return [replace(row, caveats=[*row.caveats, NO_GLOVE]) if row.name in without_glove else row for row in results]
+
+    return replace(comparison, results=marked(comparison.results), lowercased=marked(comparison.lowercased))
 
 
 def _training(place: Location) -> list[str]:

@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ceg_jax import storage
 from ceg_jax.data.fingerprints import fingerprint
@@ -13,7 +14,7 @@ from ceg_jax.family.registry import SHIPPED_FAMILIES, family_named
 from ceg_jax.hardware.plan_report import duration, gigabytes
 from ceg_jax.pipeline.config import SHIPPED, load_settings, split_name, variants_of
 from ceg_jax.storage import Place
-from ceg_jax.storage.run_folder import PREPARING, STOPS, TRAINING
+from ceg_jax.storage.run_folder import PREPARING, STOPS, TRAINING, RunFolder
 
 PAPER = tomllib.loads((SHIPPED / "paper.toml").read_text(encoding="utf-8"))
 
@@ -90,6 +91,24 @@ def describe_cost(works: Sequence[Work]) -> str:
         "disk. These are `ceg plan`'s estimates for whole runs, and real ones take longer."
     )
     return "\n".join([table, "", total, *advice])
+
+
+def lacks_glove(system: str, settings: Mapping[str, Any]) -> bool:
+    """Tells whether its words start at random, unlike the published system's. T-CVAE's release loads no vectors."""
+    is_given = settings.get("model.word_vectors") or settings.get("joint.init")
+    return "glove" in PAPER["systems"][system] and not is_given and settings.get("model.follows") != "code"
+
+
+def requests_for_glove(works: Sequence[Work]) -> list[str]:
+    """Asks for the vectors of each system that would start without them, and has not begun to train."""
+    return [
+        f"{work.title}'s published recipe starts from GloVe, so its row will be marked. To start from GloVe too, add "
+        f"--config.{name}.model.word_vectors=PATH/{PAPER['systems'][name]['glove']}"
+        for work in works
+        if (name := work.planned.variant)
+        and lacks_glove(name, load_settings(work.planned.config, work.planned.overrides).flat())
+        and not any(RunFolder(launch.workdir).has_joint_work for launch in work.launches)
+    ]
 
 
 def _overrides_of(family: str, overrides: Mapping[str, str]) -> dict[str, str]:

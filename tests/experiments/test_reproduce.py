@@ -10,7 +10,7 @@ import pytest
 from ceg_jax import UserError
 from ceg_jax.cli import launching, main
 from ceg_jax.experiments.paper_tables import write_results
-from ceg_jax.experiments.reproduction import PAPER, plan_reproduction
+from ceg_jax.experiments.reproduction import PAPER, plan_reproduction, requests_for_glove
 from ceg_jax.hardware import machine
 from ceg_jax.hardware.roofline import Rates
 from tests import tiny
@@ -40,10 +40,9 @@ def test_a_mistake_is_refused(tmp_path, systems, overrides, message):
         plan_reproduction(systems, 1, overrides, tmp_path)
 
 
-def test_the_tables_say_that_a_few_stories_do_not_compare_and_take_no_copy_for_a_seed(tmp_path):
-    works = plan_reproduction(["seq2seq"], 2, {}, tmp_path)
-    for seed, launch in enumerate(works[0].launches):
-        settings = {"seed": seed, "decode.beams": 1, "decode.samples": 0}
+def finish(work, **changes):
+    for seed, launch in enumerate(work.launches):
+        settings = {"seed": seed, "decode.beams": 1, "decode.samples": 0} | changes
         files = {
             "config.json": {"format_version": 3, "settings": settings},
             "joint/metrics.jsonl": {"step": 1, "loss": 1, "stories": 4, "seconds": 1},
@@ -52,6 +51,39 @@ def test_the_tables_say_that_a_few_stories_do_not_compare_and_take_no_copy_for_a
         }
         for name, content in files.items():
             tiny.write_lines(launch.workdir / name, [content])
+
+
+def test_glove_is_asked_for_where_the_published_recipe_has_it_until_training_begins(tmp_path):
+    def asked(overrides):
+        works = plan_reproduction(["seq2seq", "iega", "tcvae", "gpt2"], 1, overrides, tmp_path)
+        return [request.split()[-1] for request in requests_for_glove(works)]
+
+    flags = [
+        "--config.seq2seq.model.word_vectors=PATH/glove.6B.200d.txt",
+        "--config.iega.model.word_vectors=PATH/glove.6B.200d.txt",
+        "--config.tcvae.model.word_vectors=PATH/glove.6B.300d.txt",
+    ]
+    assert asked({}) == flags
+    assert asked(dict(flag.removeprefix("--config.").split("=") for flag in flags)) == []
+    assert asked({"model.follows": "code"}) == flags[:2]
+    tiny.write_lines(tmp_path / "iega/seed-44/joint/checkpoints/1/state", [{}])
+    assert asked({}) == flags[::2]
+
+
+def test_a_row_is_marked_if_its_run_had_no_glove(tmp_path):
+    works = plan_reproduction(["gpt2", "seq2seq", "iega"], 1, {}, tmp_path)
+    for work, vectors in zip(works, ["", "", "glove.txt"], strict=True):
+        finish(work, **{"model.word_vectors": vectors})
+    shown = write_results(works, tmp_path)
+    for text in (shown, *(file.read_text() for file in (*tmp_path.glob("tables/main.*"), tmp_path / "report.html"))):
+        assert "no GloVe" in text
+    rows = csv.DictReader((tmp_path / "tables/main.csv").read_text().splitlines())
+    assert [row["system"] for row in rows if "no GloVe" in row["note"]] == ["Seq2Seq"]
+
+
+def test_the_tables_say_that_a_few_stories_do_not_compare_and_take_no_copy_for_a_seed(tmp_path):
+    works = plan_reproduction(["seq2seq"], 2, {}, tmp_path)
+    finish(works[0])
     shown = write_results(works, tmp_path)
     for text in (shown, *(file.read_text() for file in (*tmp_path.glob("tables/main.*"), tmp_path / "report.html"))):
         assert "1 story, not the paper" in text and "not comparable: a test set of 4,081 stories" in text
@@ -82,6 +114,7 @@ def test_it_says_the_cost_trains_every_family_continues_and_writes_the_tables(ce
 
     status, output, log = ceg(*command, "--systems=ceg,seq2seq,iega,tcvae,gpt2,grf,no_joint")
     assert status == 0, log
+    assert log.index("T-CVAE's published recipe starts from GloVe") < log.index("Run 1 of")
     assert calls == ["plan"] * 8 + ["train"] * 8 and output.index("In all, at least") < output.index("BLEU-1")
     assert list(table("main.csv"))[:6] == ["CEG", "Seq2Seq", "IE+GA", "T-CVAE", "GPT-2", "GRF"]
     assert list(table("joint.csv")) == ["CEG", "CEG without joint training"]

@@ -10,6 +10,6 @@ VARIANTS = ["seq2seq"]  # for `ceg sweep`
 def get_config(variant: str = "seq2seq") -> ConfigDict:
     config = default_config("seq2seq")
     config.joint.update(epochs=20, batch_size=128, learning_rate=1e-3, schedule="constant", clip_norm=5.0)
-    config.joint.evals_per_epoch = 1
+    config.joint.update(evals_per_epoch=1, select_by="loss")
     config.decode.max_new_tokens = 30
     return config

@@ -11,7 +11,7 @@ def get_config(variant: str = "tcvae") -> ConfigDict:
     config = default_config("tcvae")
     # The epochs come to the release's 380,000 steps on 90,000 stories.
     config.joint.update(epochs=270, batch_size=64, learning_rate=1e-4, schedule="constant", clip_norm=5.0)
-    config.joint.evals_per_epoch = 1
+    config.joint.update(evals_per_epoch=1, select_by="loss")
     config.decode.max_new_tokens = 24
     if variant == "code":
         config.model.update(follows="code", layers=2, width=256)

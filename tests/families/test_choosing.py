@@ -22,6 +22,7 @@ def test_the_baselines_configs_are_their_recipes():
         "prefix",
     )
     assert (seq2seq.joint.learning_rate, seq2seq.joint.batch_size, seq2seq.joint.clip_norm) == (1e-3, 128, 5)
+    assert {load_settings(name, {}).joint.select_by for name in ("seq2seq", "iega", "tcvae", "tcvae:code")} == {"loss"}
     assert not gpt2.unread and not seq2seq.unread
 
 

@@ -60,10 +60,11 @@ def test_iega_is_fed_the_unknown_token_where_it_prints_another(iega):
 
 def test_iegas_rate_falls_after_an_epoch_that_is_worse_than_each_of_the_last_three():
     optimiser, scales = slowing_sgd(lambda _: 0.1, steps_per_epoch=2), []
-    state = optimiser.init(0.0)
+    ones = dict.fromkeys(["embedding", "relations", "output"], np.ones((1, 1), np.float32))
+    state = optimiser.init(ones)
     for loss in np.repeat([1.0, 2, 3, 4, 3.5, 5], 2):
-        update, state = optimiser.update(np.float32(1), state, terms={"ending": loss})
-        scales.append(float(update) / (-0.1 * sum(0.9**n for n in range(len(scales) + 1))))
+        update, state = optimiser.update(ones, state, terms={"ending": loss})
+        scales.append(update["output"].item() / (-0.1 * sum(0.9**n for n in range(len(scales) + 1))))
     assert scales == pytest.approx([1] * 8 + [0.95] * 4, rel=1e-5)
 
 
@@ -84,7 +85,7 @@ def test_tcvaes_losses_are_its_equations_for_any_target(world, config):
     assert [terms["reconstruction"].mean, terms["kl"].mean] == pytest.approx(expected, rel=1e-4)
     assert len({int(batches[step].is_target[0].argmax()) for step in range(1, 31)}) >= 3
 
-    weights = spec.weights(5000)
+    weights = spec.weights(5001)
     assert (weights["kl"], weights["reconstruction"]) == pytest.approx((0.25, 1 if config == "tcvae" else 1 / 105))
 
 

@@ -176,4 +176,19 @@ def slowing_sgd(rate: optax.Schedule, steps_per_epoch: int) -> optax.GradientTra
             rate_scale=state.rate_scale * jnp.where(is_over & (total > state.earlier.max()), DECAY, 1),
         )
 
-    return optax.chain(optax.sgd(rate, MOMENTUM), optax.GradientTransformationExtraArgs(init, update))
+    sgd = optax.chain(_lazy_momentum(), optax.scale_by_learning_rate(rate))
+    return optax.chain(sgd, optax.GradientTransformationExtraArgs(init, update))
+
+
+def _lazy_momentum() -> optax.GradientTransformation:
+    """As in TensorFlow, an embedding that a step does not read stays still, and keeps its momentum for later."""
+    momentum = optax.trace(MOMENTUM)
+
+    def update(gradients: Any, before: Any, params: Any = None) -> tuple[Any, optax.TraceState]:
+        updates: Any = momentum.update(gradients, before)[0]
+        is_read = {name: gradients[name].any(axis=1, keepdims=True) for name in ("embedding", "relations")}
+        kept = {name: jnp.where(rows, updates[name], before.trace[name]) for name, rows in is_read.items()}
+        moved = {name: updates[name] * rows for name, rows in is_read.items()}
+        return updates | moved, optax.TraceState(updates | kept)
+
+    return optax.GradientTransformation(momentum.init, update)

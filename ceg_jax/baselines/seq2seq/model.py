@@ -20,7 +20,7 @@ from ceg_jax.nn.ops import MASKED
 from ceg_jax.settings import Compute
 from ceg_jax.storage.tensors import Params
 
-INITIAL_RANGE = 0.1
+INITIAL_RANGE, ZIPF_OFFSET = 0.1, 4.0
 
 
 class Memory(NamedTuple):
@@ -43,9 +43,13 @@ def random_params(key: Array, vocabulary: int, word_width: int, width: int, laye
         "combine": {"kernel": jnp.zeros((2 * width, width))},
         "output": dense(width, vocabulary),
     }
-    return optax.tree.random_like(
+    params = optax.tree.random_like(
         key, zeros, functools.partial(jax.random.uniform, minval=-INITIAL_RANGE, maxval=INITIAL_RANGE)
     )
+    # If these two start as small as the rest, the first epoch teaches little but how common each word is.
+    params["embedding"] = jax.random.normal(key, (vocabulary, word_width))
+    params["output"]["bias"] = -jnp.log(jnp.arange(vocabulary) + ZIPF_OFFSET)  # the commonest words come first
+    return params
 
 
 @dataclass(frozen=True)

@@ -63,14 +63,16 @@ def test_every_way_of_decoding_writes_what_it_learnt(run, dtype, decoding):
     assert {len(prediction.samples) for prediction in found} == {decoding.get("samples", 0)}
 
 
-def test_generate_and_cloze_take_its_model(ceg, run, tmp_path):
+def test_generate_and_cloze_take_its_model(ceg, run, tmp_path, monkeypatch):
     flags = [f"--model={run / 'model'}", "--max_new_tokens=12"]
     assert ceg("generate", *flags, "--story=Cy found a coin.")[1].strip().endswith("Ending: He bought gum.")
     context, learnt = tiny.STORIES[3].context, tiny.STORIES[3].ending
-    header = [*(f"InputSentence{n}" for n in (1, 2, 3, 4)), "RandomFifthSentenceQuiz1", "RandomFifthSentenceQuiz2"]
+    columns = [f"InputSentence{n}" for n in (1, 2, 3)]
+    monkeypatch.setattr("ceg_jax.data.cloze.CONTEXT", columns)  # after a fourth sentence, IE+GA can only guess
+    header = [*columns, "RandomFifthSentenceQuiz1", "RandomFifthSentenceQuiz2"]
     endings = [(learnt, "Night burned.", 1), ("Gum fell.", learnt, 2), ("Zq.", learnt, 2), (learnt, "It found.", 2)]
     with (tmp_path / "cloze.csv").open("w") as file:
-        csv.writer(file).writerows([[*header, "AnswerRightEnding"], *([*context, context[-1], *e] for e in endings)])
+        csv.writer(file).writerows([[*header, "AnswerRightEnding"], *([*context, *e] for e in endings)])
     status, table, _ = ceg("cloze", *flags, f"--data={tmp_path / 'cloze.csv'}", "--format=csv")
     assert status == 0 and [row["Accuracy"] for row in csv.DictReader(table.splitlines())] == ["75.0", "75.0"]
 

@@ -10,6 +10,7 @@ import pytest
 from ceg_jax import UserError
 from ceg_jax.baselines.gpt2.family import Gpt2Family
 from ceg_jax.baselines.seq2seq.family import Seq2SeqFamily
+from ceg_jax.data.stories import read_stories
 from ceg_jax.decoding.writer import Devices
 from ceg_jax.devices import sharding
 from ceg_jax.settings import DecodeOptions
@@ -79,6 +80,13 @@ def test_seq2seqs_loss_and_gradients_are_the_twins():
     assert loss == pytest.approx(expected.item(), abs=1e-5)
     for name, gradient in in_torch(gradients).items():
         torch.testing.assert_close(gradient, twin.get_parameter(name).grad, rtol=1e-4, atol=1e-6)
+
+
+def test_an_untrained_seq2seq_already_favours_common_words():
+    stories = read_stories("sample").split("train")
+    spec = Seq2SeqFamily.create(Seq2SeqFamily.Options(word_width=8, width=16), stories)
+    guess = jax.nn.log_softmax(spec.initial_params(0)["output"]["bias"])
+    assert -guess[spec.pairs(stories).contexts.values].mean() < np.log(len(spec.tokenizer)) - 0.5
 
 
 @pytest.mark.parametrize("name", ["gpt2", "seq2seq"])

@@ -18,7 +18,8 @@ from ceg_jax.family.saved import load_params, load_spec
 from tests import tiny
 from tests.families import equations, small
 
-# The numbers are from the release's `MultiHopGen`, given this model's weights and these stories' subgraphs.
+# The numbers are from a retyped copy of the release's `MultiHopGen`, given this model's weights and these stories'
+# subgraphs. It also decoded, which test_releases.py does not cover.
 SAVED = Path(__file__).parents[1] / "formats" / "v2" / "grf"
 RELEASE = Path(__file__).with_name("grf_release.json")
 

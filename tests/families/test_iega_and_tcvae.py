@@ -85,7 +85,7 @@ def test_tcvaes_losses_are_its_equations_for_any_target(world, config):
     assert [terms["reconstruction"].mean, terms["kl"].mean] == pytest.approx(expected, rel=1e-4)
     assert len({int(batches[step].is_target[0].argmax()) for step in range(1, 31)}) >= 3
 
-    weights = spec.weights(5001)
+    weights = spec.weights(5000)
     assert (weights["kl"], weights["reconstruction"]) == pytest.approx((0.25, 1 if config == "tcvae" else 1 / 105))
 
 

@@ -154,8 +154,7 @@ class TcvaeFamily(VectorFamily):
     def weights(self, step: Any) -> dict[str, Any]:
         """`ending` is a part of `reconstruction`, and is only logged."""
         reconstruction = 1 / PADDED_STORY if self.options.follows == "code" else 1
-        kl = jnp.minimum((step - 1) / self.options.kl_steps, 1)  # the release counts the updates already done
-        return {"reconstruction": reconstruction, "kl": kl, "ending": 0}
+        return {"reconstruction": reconstruction, "kl": jnp.minimum(step / self.options.kl_steps, 1), "ending": 0}
 
     def optimiser(self, rate: optax.Schedule, steps_per_epoch: int) -> optax.GradientTransformation:
         return optax.adam(rate, b1=0.9, b2=0.99, eps=1e-9)

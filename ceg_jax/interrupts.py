@@ -19,6 +19,9 @@ def stop_requested() -> bool:
 @contextmanager
 def deferring_interrupts() -> Iterator[None]:
     """A second Ctrl-C saves nothing more, and waits only for a checkpoint that is being written."""
+    if threading.current_thread() is not threading.main_thread():  # Python gives signals to no other thread
+        yield
+        return
 
     def request(number: int, _: object) -> None:
         if number == signal.SIGINT and _requested.is_set():

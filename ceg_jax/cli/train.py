@@ -6,6 +6,7 @@ from typing import Any
 
 from ceg_jax.cli.model_flags import add_cluster_flags, start_jax
 from ceg_jax.errors import UserError
+from ceg_jax.interrupts import Stopped
 from ceg_jax.storage.run_folder import STOPS, RunFolder
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ceg_jax.pipeline.config import load_settings, parse_overrides, split_name
+    from ceg_jax.devices import hosts
+    from ceg_jax.pipeline.config import load_settings, parse_overrides
+    from ceg_jax.pipeline.experiment import default_workdir, run_experiment
     from ceg_jax.pipeline.extension import Extension
 
     overrides, extension = parse_overrides(args.overrides), None
@@ -33,18 +36,11 @@ def run(args: argparse.Namespace) -> None:
         extension = Extension(RunFolder.at(args.extend))
         settings, folder = extension.settings(overrides), RunFolder.at(args.workdir)
     else:
-        settings, (file, variant) = load_settings(args.config, overrides), split_name(args.config)
-        folder = RunFolder.at(args.workdir or f"runs/{file.stem}{variant and f'-{variant}'}")
+        settings = load_settings(args.config, overrides)
+        folder = RunFolder.at(args.workdir or default_workdir(args.config))
     start_jax(args, saves=True)
-
-    from ceg_jax.devices import hosts
-    from ceg_jax.interrupts import Stopped
-    from ceg_jax.pipeline.experiment import run_experiment
-    from ceg_jax.progress import never_silent
-
     try:
-        with never_silent():
-            metrics = run_experiment(settings, folder, args.stop_after, extension)
+        metrics = run_experiment(settings, folder, args.stop_after, extension)
     except Stopped:
         log.info("Stopped, with the work so far saved in %s. Run the same command again to continue.", folder.root)
         return

@@ -1,9 +1,9 @@
-"""A saved model, for a notebook or another training loop."""
+"""A run and a saved model, for a notebook or another training loop."""
 
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import flax.linen as nn
@@ -14,15 +14,23 @@ from upath import UPath
 from ceg_jax import storage
 from ceg_jax.ceg.family import CegFamily, with_events
 from ceg_jax.ceg.model import CEG
+from ceg_jax.console import showing_log
 from ceg_jax.data.records import Prediction, Relation, Story
 from ceg_jax.data.stories import story_from_text
+from ceg_jax.devices import hosts, runtime
 from ceg_jax.errors import UserError, public
+from ceg_jax.evaluation.results import PREDICTIONS
 from ceg_jax.family.base import Family
 from ceg_jax.family.generation import Generator, check_contexts
 from ceg_jax.family.saved import decoding_record, load_for_decoding, load_params, load_seen, load_training, save_model
+from ceg_jax.interrupts import Stopped
 from ceg_jax.nn.loss import Losses
+from ceg_jax.pipeline.config import load_settings
+from ceg_jax.pipeline.experiment import default_workdir, run_experiment
 from ceg_jax.settings import DTYPES, PRECISIONS, DecodeOptions, decode_values
 from ceg_jax.storage import hub
+from ceg_jax.storage.buckets import reaching
+from ceg_jax.storage.run_folder import RunFolder
 from ceg_jax.storage.tensors import Params
 
 
@@ -109,6 +117,50 @@ def load_model(folder: str | os.PathLike[str], *, dtype: str | None = None, prec
     return Model(spec, jax.device_put(load_params(place, spec)), load_training(place), options, load_seen(place))
 
 
+@dataclass(frozen=True)
+class FinishedRun:
+    """What `train` returns: where the run, its model and its test endings are, and its test scores."""
+
+    workdir: storage.Place
+    model: storage.Place
+    predictions: storage.Place
+    metrics: dict[str, Any] = field(repr=False)
+
+
+@public
+def train(
+    config: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    workdir: str | os.PathLike[str] | None = None,
+) -> FinishedRun:
+    """Does what `ceg train` does. `overrides` are keyed as in {"joint.epochs": 2}.
+
+    An interruption saves the work and raises KeyboardInterrupt, and the same call then continues the run.
+    """
+    overrides = {} if overrides is None else overrides
+    if not isinstance(config, str | os.PathLike):
+        raise UserError(f"A config is a name or a path, not {type(config).__name__}. Give changes as overrides.")
+    if not isinstance(overrides, Mapping) or any(
+        not isinstance(key, str) or isinstance(value, Mapping) for key, value in overrides.items()
+    ):
+        raise UserError('overrides must be a flat dict, such as {"joint.epochs": 2}.')
+    if workdir == "":
+        raise UserError("workdir is empty.")
+    runtime.configure()
+    if hosts.count() > 1:
+        raise UserError("This machine is one host of several. Run `ceg train --distributed` on each.")
+    with showing_log(), reaching("a bucket"):
+        settings = load_settings(os.fspath(config), overrides)
+        folder = RunFolder(_place(default_workdir(os.fspath(config)) if workdir is None else workdir))
+        try:
+            metrics = run_experiment(settings, folder)
+        except Stopped:
+            raise KeyboardInterrupt(f"The work so far is saved in {folder.root}. The same call continues it.") from None
+    assert metrics is not None
+    return FinishedRun(folder.root, folder.model, folder.test / PREDICTIONS, metrics)
+
+
 def _stories(given: Any, *, texts_too: bool) -> list[Story]:
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
     stories = [story_from_text(story) if texts_too and isinstance(story, str) else story for story in listed]
@@ -123,5 +175,5 @@ def _stories(given: Any, *, texts_too: bool) -> list[Story]:
 
 def _place(folder: Any, locate: Callable[[Any], storage.Place] = storage.locate) -> storage.Place:
     if not isinstance(folder, str | os.PathLike | UPath):
-        raise UserError(f"A model's folder must be a path or a URL, not {type(folder).__name__}.")
+        raise UserError(f"A folder must be a path or a URL, not {type(folder).__name__}.")
     return locate(folder)

@@ -22,20 +22,30 @@ from ceg_jax.family.registry import family_named
 from ceg_jax.family.run import Run
 from ceg_jax.family.saved import load_params, load_seen, load_spec
 from ceg_jax.interrupts import deferring_interrupts
-from ceg_jax.pipeline.config import implied_settings
+from ceg_jax.pipeline.config import implied_settings, split_name
 from ceg_jax.pipeline.extension import Extension
 from ceg_jax.pipeline.scoring import check_testable, score_model
+from ceg_jax.progress import never_silent
 from ceg_jax.settings import MODEL_KEYS, Settings, may_change_on_resume
 from ceg_jax.storage.hub import cached_revision
 from ceg_jax.storage.run_folder import RunFolder, former_defaults
+from ceg_jax.training.tracking import check_project, track, tracking
 
 log = logging.getLogger(__name__)
 
 
+def default_workdir(config: str) -> str:
+    file, variant = split_name(config)
+    return f"runs/{file.stem}{variant and f'-{variant}'}"
+
+
+@never_silent()
 def run_experiment(
     settings: Settings, folder: RunFolder, stop_after: str | None = None, extension: Extension | None = None
 ) -> dict[str, Any] | None:
     """Returns the test metrics, or None if it was told to stop sooner. Raises Stopped on SIGTERM or Ctrl-C."""
+    if settings.log.wandb:
+        hosts.on_lead(lambda: check_project(settings.log.wandb))
     log_devices(sharding.make_mesh(settings.mesh.fsdp))
     version = hosts.on_lead(lambda: (extension.earlier if extension else folder).began_in_version)
     settings = _as_begun(settings, version)
@@ -77,6 +87,8 @@ def run_experiment(
         if hosts.on_lead(enter):
             log.info("%s is finished already.", folder.root)
             return storage.read_json(folder.test / METRICS)
+        if settings.log.wandb and hosts.is_lead():
+            stack.enter_context(tracking(settings, folder.root))
         stack.enter_context(deferring_interrupts())
         return _run_stages(run, folder, stop_after)
 
@@ -129,7 +141,9 @@ def _run_stages(run: Run, folder: RunFolder, stop_after: str | None) -> dict[str
     }
     params = load_params(folder.model, run.spec)
     decodings, scoring = {folder.test: settings.decode}, Scoring(seen=load_seen(folder.model))
-    return score_model(run.spec, params, run.stories["test"], decodings, used, scoring)[0]
+    metrics = score_model(run.spec, params, run.stories["test"], decodings, used, scoring)[0]
+    track("test", metrics)
+    return metrics
 
 
 def _input_fingerprints(run: Run, folder: RunFolder) -> dict[str, str]:

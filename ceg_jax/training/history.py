@@ -1,4 +1,4 @@
-"""metrics.jsonl and the TensorBoard curves."""
+"""metrics.jsonl, and its curves in TensorBoard and Weights & Biases."""
 
 import json
 import logging
@@ -15,6 +15,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from ceg_jax import storage
 from ceg_jax.storage import Place
 from ceg_jax.storage.mirror import Mirror
+from ceg_jax.training.tracking import track
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class History:
         lines = read_up_to(folder / LOG, step, dev_lines)
         if not has_every_step(lines, step):
             log.warning("%s has lost lines, so its curves have a gap.", folder / LOG)
-        self._stack = ExitStack()
+        self._stage, self._stack = folder.name, ExitStack()
         self._mirror = self._stack.enter_context(Mirror(folder))
         path = self._mirror.local / LOG
         write_log(path, lines)
@@ -49,6 +50,7 @@ class History:
             if key != "step":
                 self._draw(line["step"], summary=summary.scalar(key, value))
         self._curves.flush()
+        track(self._stage, line)
         self._mirror.push_if_due()
 
     def add_texts(self, step: int, texts: list[str]) -> None:

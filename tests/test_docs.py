@@ -7,7 +7,7 @@ import pytest
 
 from ceg_jax.cli import COMMANDS
 from ceg_jax.family.registry import SHIPPED_FAMILIES
-from ceg_jax.pipeline.config import load_settings
+from ceg_jax.pipeline.config import load_settings, parse_overrides
 from tests import tiny
 from tests.pages import blocks
 from tests.processes import ROOT
@@ -15,29 +15,39 @@ from tests.processes import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_api_examples_run(trained, tmp_path, monkeypatch):
+def test_the_api_examples_run(world, trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    tiny_config = f"def get_config(): return {parse_overrides(world.settings())}"
+    (tmp_path / "quickstart").write_text(tiny_config)  # a file comes before the shipped config of its name
     (tmp_path / "runs").mkdir()
     (tmp_path / "runs" / "quickstart").symlink_to(trained)
     names = {}
     exec("\n".join(blocks("api.md", "python")), names)
+    assert names["run"].metrics["bleu_1"] == 100
     assert names["prediction"].ending == "She opened a window."
     assert names["scores"]["bleu_1"] == 100
     assert names["loss"] > 0 and (tmp_path / "runs" / "tuned" / "model.json").exists()
 
 
 @pytest.mark.long
-def test_the_notebook_edits_an_event_and_shows_both_endings(trained, tmp_path):
+def test_the_notebook_trains_edits_an_event_and_compares(world, tmp_path):
     import nbclient
     import nbformat
 
-    for folder in ("runs", "docs"):
-        (tmp_path / folder).mkdir()
-    (tmp_path / "runs" / "quickstart").symlink_to(trained)
-    notebook = nbformat.read(ROOT / "docs" / "events.ipynb", as_version=4)
-    nbclient.execute(notebook, cwd=tmp_path / "docs")
-    shown = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
-    assert "From 'air': She opened a window." in shown and re.search(r"From 'Ann buys a cake': \w", shown)
+    notebook = nbformat.read(ROOT / "docs" / "tutorial.ipynb", as_version=4)
+    cells = {cell.id: cell for cell in notebook.cells}
+    by_heart = {"teacher.max_steps": 0, "data.max_events_per_story": 0, "joint.batch_size": 4}
+    cells["settings"].source += f"\nOVERRIDES |= {parse_overrides(world.settings(by_heart))}"
+    cells["install"].source = ""
+    nbclient.execute(notebook, cwd=tmp_path)
+
+    def shown(name):
+        return "".join(output.get("text", "") for output in cells[name].outputs)
+
+    assert re.search(r"joint: (\d+)/\1 steps", shown("train")) and "BLEU-1 is 100.0 on 4 test" in shown("train")
+    assert "From 'air': She opened a window." in shown("edit") and re.search(r"'Ann buys a cake': \w", shown("edit"))
+    table = cells["compare"].outputs[-1].data["text/markdown"]
+    assert re.search(r"\| BART .*\n\| CEG .*100\.0", table) and shown("compare").count("Training the joint") == 1
 
 
 def test_the_example_variants_are_swept(ceg, tmp_path):

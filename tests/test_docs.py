@@ -17,8 +17,10 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def test_the_api_examples_run(world, trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    tiny_config = f"def get_config(): return {parse_overrides(world.settings())}"
-    (tmp_path / "quickstart").write_text(tiny_config)  # a file comes before the shipped config of its name
+    tiny_config = {}
+    for key, value in parse_overrides(world.settings()).items():
+        tiny_config.setdefault(key.split(".")[0], {})[key.split(".")[1]] = value
+    (tmp_path / "quickstart").write_text(f"def get_config(): return {tiny_config}")  # it hides the shipped one
     (tmp_path / "runs").mkdir()
     (tmp_path / "runs" / "quickstart").symlink_to(trained)
     names = {}

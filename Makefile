@@ -3,7 +3,7 @@ BIN := .venv/bin
 MAMBA ?= micromamba
 SEAWEEDFS := $(CURDIR)/.venv/seaweedfs
 
-.PHONY: gpu-compiler run test test-slow test-buckets lint
+.PHONY: gpu-compiler latex run test test-slow test-buckets lint
 
 # Huge pages spare a CPU the page faults of each step's buffers. Only Linux reads that variable.
 run: .venv/.installed
@@ -14,7 +14,7 @@ test: .venv/.installed-dev
 
 # Buckets, the long tests, BART-base, a served model, fresh installs, the lowest versions, and the tests again on
 # SECOND_PYTHON (3.12 if unset).
-test-slow: .venv/.installed-serving gpu-compiler test-buckets
+test-slow: .venv/.installed-serving gpu-compiler latex test-buckets
 	$(BIN)/pytest -q -n 2 --dist loadfile -m long
 	CEG_SLOW_TESTS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m "slow and not buckets"
 
@@ -27,6 +27,11 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The slow tests compile a paper's table. Elsewhere than on Debian or Ubuntu, install TeX Live and Poppler yourself.
+latex:
+	kpsewhich booktabs.sty && command -v pdftotext || \
+		{ apt-get update && apt-get install -y --no-install-recommends texlive-latex-recommended poppler-utils; }
 
 # For `ceg plan --device`. It has a folder of its own: on Python's path, it would make every run look for CUDA.
 gpu-compiler: .venv/gpu-compiler/.installed

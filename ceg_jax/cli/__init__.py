@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from ceg_jax.console import log_to_stderr
 from ceg_jax.errors import UserError
 from ceg_jax.storage.buckets import reaching
 from ceg_jax.version import __version__
@@ -42,7 +43,7 @@ class Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
-    _log_to_stderr()
+    log_to_stderr()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale cannot print ± or a story's curly quote
     try:
@@ -90,17 +91,3 @@ def _with_home(argument: str) -> str:
     flag, _, value = argument.partition("=")
     is_path = flag.startswith("--") and flag != "--story" and value.startswith("~")
     return f"{flag}={os.path.expanduser(value)}" if is_path else argument  # noqa: PTH111 (Path's raises on ~nobody)
-
-
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
-
-
-def _log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter())
-    logger = logging.getLogger("ceg_jax")
-    logger.handlers = [handler]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False

@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ceg_jax.baselines.former_choice import with_former_choice
     from ceg_jax.devices import hosts
     from ceg_jax.pipeline.config import load_settings, parse_overrides
     from ceg_jax.pipeline.experiment import default_workdir, run_experiment
@@ -36,8 +37,8 @@ def run(args: argparse.Namespace) -> None:
         extension = Extension(RunFolder.at(args.extend))
         settings, folder = extension.settings(overrides), RunFolder.at(args.workdir)
     else:
-        settings = load_settings(args.config, overrides)
         folder = RunFolder.at(args.workdir or default_workdir(args.config))
+        settings = load_settings(args.config, with_former_choice(overrides, [folder]))
     start_jax(args, saves=True)
     try:
         metrics = run_experiment(settings, folder, args.stop_after, extension)

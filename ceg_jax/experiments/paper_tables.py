@@ -21,6 +21,7 @@ NO_GLOVE = "no GloVe vectors, unlike the published recipe"
 SUFFIXES = {"markdown": "md", "csv": "csv", "latex": "tex"}
 PREAMBLE = r"""\documentclass{article}
 \usepackage[landscape,margin=1cm]{geometry}
+\usepackage{booktabs,graphicx}
 \setlength{\parindent}{0pt}
 \setlength{\parskip}{1em}
 \begin{document}

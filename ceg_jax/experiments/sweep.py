@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ceg_jax import storage
+from ceg_jax.baselines.former_choice import with_former_choice
 from ceg_jax.ceg.stages import CegRun
 from ceg_jax.ceg.sweeps import CAPS, SharedLabels, cap_size, reusing_labels
 from ceg_jax.data.json_lines import read_records
@@ -118,8 +119,10 @@ def plan_sweep(
             labelled_by = load_settings(name, {**point.values, **last.overrides})
             if reusing := reusing_labels(labelled_by, point.source, RunFolder(last.workdir)):
                 launches = {launch.workdir: launch for launch in earlier} | launches | {last.workdir: last}
+        begun = (RunFolder(root / point.title / seed) for seed in storage.names(root / point.title))
+        shared = with_former_choice({**point.overrides, **point.values, **reusing}, begun)
         for seed in seeds:
-            own = {**point.overrides, **point.values, **reusing, "seed": str(seed)}
+            own = {**shared, "seed": str(seed)}
             folder = root / point.title / f"seed-{seed}"
             launches[folder] = Launch(name, own, folder, point.title, point=point.parsed)
     return sorted(launches.values(), key=lambda launch: launch.variant is not None)

@@ -12,6 +12,7 @@ import numpy as np
 from upath import UPath
 
 from ceg_jax import storage
+from ceg_jax.baselines.former_choice import with_former_choice
 from ceg_jax.ceg.family import CegFamily, with_events
 from ceg_jax.ceg.model import CEG
 from ceg_jax.console import showing_log
@@ -151,8 +152,8 @@ def train(
     if hosts.count() > 1:
         raise UserError("This machine is one host of several. Run `ceg train --distributed` on each.")
     with showing_log(), reaching("a bucket"):
-        settings = load_settings(os.fspath(config), overrides)
         folder = RunFolder(_place(default_workdir(os.fspath(config)) if workdir is None else workdir))
+        settings = load_settings(os.fspath(config), with_former_choice(overrides, [folder]))
         try:
             metrics = run_experiment(settings, folder)
         except Stopped:

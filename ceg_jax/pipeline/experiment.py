@@ -156,7 +156,8 @@ def _input_fingerprints(run: Run, folder: RunFolder) -> dict[str, str]:
 
 def _hub_revisions(settings: Settings) -> dict[str, str]:
     """Finds the commit behind each key that names a model on the hub."""
-    return {key: revision for key in MODEL_KEYS if (revision := cached_revision(settings.flat().get(key, "")))}
+    keys = [key for key in MODEL_KEYS if not (key == "teacher.model" and settings.teacher.server)]
+    return {key: revision for key in keys if (revision := cached_revision(settings.flat().get(key, "")))}
 
 
 def _require_same_tokenizer(run: Run, folder: RunFolder) -> None:

@@ -11,6 +11,7 @@ import dataclasses
 import itertools
 import logging
 import pkgutil
+import re
 import tempfile
 import time
 from collections.abc import Callable
@@ -24,6 +25,8 @@ import numpy as np
 
 from benchmarks.flags import positive, run_command
 from benchmarks.job import peak_host_bytes
+from ceg_jax.batching.tokens import Tokenizer
+from ceg_jax.ceg.pretrained import Pretrained
 from ceg_jax.data.formats import SPLITS
 from ceg_jax.data.stories import read_stories
 from ceg_jax.data.story_files import release_line
@@ -48,7 +51,7 @@ PARTS = {
     "the test": ("pipeline.experiment.score_model",),
 }
 BUSY, TRACING, REST = "the devices' own work", "tracing and lowering", "the rest"
-COMMON_WORDS = (4, 4000)  # in BART's vocabulary, which is in order of frequency
+COMMON_TOKENS = 4000  # BART's vocabulary is in order of frequency
 
 
 class Stopwatch:
@@ -76,8 +79,9 @@ class Stopwatch:
 
 
 class StandIns:
-    def __init__(self, stopwatch: Stopwatch, step_seconds: float) -> None:
+    def __init__(self, stopwatch: Stopwatch, step_seconds: float, tokenizer: Tokenizer) -> None:
         self._stopwatch, self._step_seconds = stopwatch, step_seconds
+        self._words = [id for id in range(COMMON_TOKENS) if re.fullmatch(r" [a-z]+", tokenizer.token(id))]
         self.programs: dict[Any, Any] = {}
         self._random, self._busy_until = np.random.default_rng(0), 0.0
 
@@ -104,7 +108,7 @@ class StandIns:
             length = ENDING_LENGTH if isinstance(results, Written) else EVENT_LENGTH
             lengths = self._random.permutation(typical_lengths(length, items.limits.size, node.tokens.shape[-1]))
             made_up: dict[str, Any] = {
-                "tokens": self._random.integers(*COMMON_WORDS, node.tokens.shape, np.int32),
+                "tokens": self._random.choice(self._words, node.tokens.shape),
                 "lengths": np.minimum(lengths.reshape(node.lengths.shape), items.limits),
             }
             return Written(**made_up)
@@ -134,7 +138,7 @@ def main() -> None:
         whole = {f"{stage}.micro_batch_size": 64 for stage in ("teacher", "joint")}  # as on an accelerator
         settings = load_settings("gpu_80gb", inputs | whole | parse_overrides(overrides))
         stopwatch = Stopwatch()
-        stand_ins = StandIns(stopwatch, args.step_ms / 1000)
+        stand_ins = StandIns(stopwatch, args.step_ms / 1000, Pretrained.open(settings.options.pretrained).tokenizer)
         changes: dict[str, Any] = {
             name: stopwatch.timed(part, pkgutil.resolve_name(f"ceg_jax.{name}"))
             for part, names in PARTS.items()

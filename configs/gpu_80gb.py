@@ -16,6 +16,6 @@ def get_config(variant: str = "ceg") -> ConfigDict:
     config.model.dtype = "bfloat16"
     config.teacher.update(batch_size=32, learning_rate=2e-4)
     config.joint.learning_rate *= math.sqrt(BATCH_SIZE / config.joint.batch_size)
-    config.joint.update(batch_size=BATCH_SIZE, warmup_ratio=max(config.joint.warmup_ratio, 0.02), checkpoint_every=1000)
+    config.joint.update(batch_size=BATCH_SIZE, warmup_ratio=max(config.joint.warmup_ratio, 0.02))
     config.decode.batch_size = 128
     return config

@@ -20,7 +20,6 @@ from ceg_jax.storage import Place
 
 # Cuts a text before each space that leads a word. Every pre-tokenizer cuts there too, so no token spans the cut.
 _WORD = re.compile(r".[^ ]*(?: (?!\S)[^ ]*)*", re.DOTALL)
-WORDS_KEPT = 2**18
 
 DECLARATIONS = ("special_tokens_map.json", "tokenizer_config.json")  # what transformers reads beside the vocabulary
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
@@ -36,7 +35,7 @@ class Tokenizer(ABC):
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
         self.splits_at_words = True  # whether a text's tokens are those of its words, each with the space that leads it
-        self._tokens_of_word = functools.lru_cache(WORDS_KEPT)(lambda word: self.encode([word])[0])
+        self._tokens_of_word = dict[str, list[int]]()
         self.start, self.end, self.pad = map(self.id_of, (self.START, self.END, self.PAD))
 
     def id_of(self, token: str) -> int:
@@ -74,7 +73,9 @@ class Tokenizer(ABC):
             return Ragged.of(self.encode(list(texts)))
         by_text = list(map(_WORD.findall, texts))
         words, places = numbered(list(itertools.chain.from_iterable(by_text)))
-        tokens = Ragged.of(list(map(self._tokens_of_word, words)))
+        new = [word for word in words if word not in self._tokens_of_word]
+        self._tokens_of_word.update(zip(new, self.encode(new), strict=True))
+        tokens = Ragged.of([self._tokens_of_word[word] for word in words])
         return tokens.take(places).joined(np.fromiter(map(len, by_text), np.int64))
 
     def token(self, id: int) -> str:

@@ -46,12 +46,12 @@ class BestWeights:
             )
         if best is None or best in kept:
             return list(dev_lines)
+        if best == until:  # the checkpoint holds its weights, so its dev pass is repeated
+            return [line for line in dev_lines if line["step"] in kept]
         scores = {line["step"]: line[self._criterion] for line in dev_lines}
         if scores[best] in map(scores.get, kept):  # format version 1 kept only the first of a tie
             worst = {self._criterion: -self._sign * math.inf}
             return [line if line["step"] in kept else line | worst for line in dev_lines]
-        if best == until:  # the checkpoint holds its weights, so its dev pass is repeated
-            return [line for line in dev_lines if line["step"] in kept]
         raise UserError(f"{self._path(best)} is missing, and it is the best model so far. Put it back, {advice}")
 
     def prune(self, dev_lines: Sequence[Line], checkpoints: Iterable[int]) -> None:

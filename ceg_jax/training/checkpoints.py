@@ -73,6 +73,8 @@ class Checkpoints:
         self._writing: list[Future[None]] = []
         # It keeps this launch's parts apart from any that a killed or displaced one left.
         self._launch = hosts.on_lead(lambda: secrets.token_hex(4))
+        if hosts.count() > 1:
+            self._require_shared()
         host = jax.process_index()
         alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
         # Format version 1 stored its arrays under JAX's type.
@@ -128,11 +130,11 @@ class Checkpoints:
                 if cause:
                     where = f", on host {host}" if jax.process_count() > 1 else ""
                     raise UserError(
-                        f"{self._folder / parts[0]} could not be read ({cause}{where}). Nothing was changed: once "
+                        f"{self._named(step, parts)} could not be read ({cause}{where}). Nothing was changed: once "
                         "the cause has passed, the same command continues. If it lasts, remove that folder."
                     )
             placed = jax.block_until_ready(sharding.place(state, jax.tree.map(lambda array: array.sharding, abstract)))
-            hosts.on_lead(lambda step=step: self._set_aside(causes, step))  # type: ignore[misc]
+            hosts.on_lead(functools.partial(self._clear_after, step, causes))
             return placed
         if causes:
             listed = "; ".join(f"step {step}: {cause}" for step, cause in causes.items())
@@ -140,6 +142,7 @@ class Checkpoints:
                 f"No checkpoint in {self._folder} could be read ({listed}). Nothing was changed. "
                 "Remove that folder, and this stage starts afresh."
             )
+        hosts.on_lead(lambda: self._clear_after(0, {}))
         return None
 
     def prune(self, kept: int, under_way: int | None = None) -> None:
@@ -151,6 +154,21 @@ class Checkpoints:
             )
             if is_ours and f"{under_way}.{self._launch}." not in name:
                 storage.remove(self._folder / name)
+
+    def _require_shared(self) -> None:
+        """Parts on separate disks would never make a checkpoint."""
+        probe = self._folder / f"{storage.DRAFT}{self._launch}"
+
+        def look() -> None:
+            for pause in (0, *SECONDS_BEFORE_RETRIES):  # a network's file system may be late to show it
+                time.sleep(pause)
+                if storage.exists(probe):
+                    return
+            raise UserError(f"Host {jax.process_index()} does not see {self._folder}. All hosts must share --workdir.")
+
+        hosts.on_lead(lambda: storage.write_bytes(probe, b""))
+        hosts.on_each(look)
+        hosts.on_lead(lambda: storage.remove(probe))
 
     def _write(self, step: int, part: str, shards: Shards, prune: Callable[[], None]) -> None:
         if not all(np.isfinite(shard).all() for shard in shards.values()):
@@ -223,13 +241,22 @@ class Checkpoints:
         if unexplained % 2**32:
             raise ValueError("its checksum does not match")
 
-    def _set_aside(self, causes: dict[int, str], restored: int) -> None:
+    def _clear_after(self, restored: int, causes: dict[int, str]) -> None:
+        """Sets damaged checkpoints aside. Removes later parts too, which a displaced launch's hosts could complete."""
         for step, cause in causes.items():
             parts = checkpoint_parts(self._folder)[step]
-            place, name = self._folder / parts[0], f"damaged-{parts[0]}"
-            log.warning("%s could not be read (%s). It is now %s, and step %d is used.", place, cause, name, restored)
+            place = self._named(step, parts)
+            log.warning(
+                f"{place} could not be read ({cause}). It is now damaged-{place.name}, and step {restored} is used."
+            )
             for part in parts:
                 storage.rename(self._folder / part, f"damaged-{part}")
+        for name in storage.names(self._folder):
+            if (found := CHECKPOINT_PART.fullmatch(name)) and found["hosts"] and int(found["step"]) > restored:
+                storage.remove(self._folder / name)
+
+    def _named(self, step: int, parts: list[str]) -> Place:
+        return self._folder / (parts[0] if len(parts) == 1 else f"{step}.*")
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -27,16 +27,27 @@ Line = dict[str, Any]
 class History:
     """Opens at a step and forgets what an earlier attempt logged after it, so that each step appears once."""
 
-    def __init__(self, folder: Place, step: int, dev_lines: Sequence[Line] = ()) -> None:
-        """`dev_lines` were kept elsewhere too, and are put back if the log has lost them."""
+    def __init__(
+        self,
+        folder: Place,
+        step: int,
+        dev_lines: Sequence[Line] = (),
+        standing: Callable[[list[Line]], list[Line]] = list,
+    ) -> None:
+        """`dev_lines` were kept elsewhere too, and are put back if the log has lost them.
+
+        `standing` chooses the dev lines that still count. If the step's own does not, its pass is logged anew.
+        """
         lines = read_up_to(folder / LOG, step, dev_lines)
+        self.earlier_dev_lines = standing([line for line in lines if "loss" not in line])
+        if all(line["step"] != step for line in self.earlier_dev_lines):
+            lines = [line for line in lines if "loss" in line or line["step"] != step]
         if not has_every_step(lines, step):
             log.warning("%s has lost lines, so its curves have a gap.", folder / LOG)
         self._stage, self._stack = folder.name, ExitStack()
         self._mirror = self._stack.enter_context(Mirror(folder))
         path = self._mirror.local / LOG
         write_log(path, lines)
-        self.earlier_dev_lines = [line for line in lines if "loss" not in line]
         self.first_step: Line | None = next((line for line in lines if "loss" in line), None)
         self._file = self._stack.enter_context(path.open("a", encoding="utf-8", buffering=1))
         # SummaryWriter writes in a thread, which dies on a full disk and leaves training waiting for it for ever.

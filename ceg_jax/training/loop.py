@@ -1,5 +1,6 @@
 """The training loop: steps, logs, dev passes and checkpoints. It continues from wherever it stopped."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -117,9 +118,10 @@ class Trainer:
         self.history: History | None = None  # on the lead host alone
 
         def open_history() -> tuple[list[Line], Line | None]:
-            self.history = History(self.folder, self.saved_step, self.best.lines())
+            candidates = functools.partial(self.best.candidates, until=self.saved_step)
+            self.history = History(self.folder, self.saved_step, self.best.lines(), candidates)
             stack.callback(self.history.close)
-            return self.best.candidates(self.history.earlier_dev_lines, self.saved_step), self.history.first_step
+            return self.history.earlier_dev_lines, self.history.first_step
 
         self.dev_lines, first_step = hosts.on_lead(open_history)
         self.divergence = DivergenceCheck(name, first_step)
@@ -210,7 +212,7 @@ class Trainer:
         if step + 1 == self.profile_steps.stop:
             self.profiler.close()
         if self._saves_at(step):
-            self._save(step, in_background=not self.asked_to_stop and step < self.batches.steps)
+            self._save(step, in_background=not self.asked_to_stop)
         if self.asked_to_stop:
             raise Stopped
         try:
@@ -252,9 +254,7 @@ class Trainer:
             assert self.history
             self.checkpoints.write_next(keep_best)
             self.history.add_texts(step, texts)
-            # A pass is repeated if a kill came after its line and before its weights.
-            if all(earlier["step"] != step for earlier in self.history.earlier_dev_lines):
-                self.history.add(line)
+            self.history.add(line)
             self.history.sync()
 
         hosts.on_lead(write)

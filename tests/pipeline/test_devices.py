@@ -1,6 +1,7 @@
 """One run, on many shapes of hardware. It starts from the trained models, so that its text is not near a tie."""
 
 import shutil
+import socket
 from unittest import mock
 
 import numpy as np
@@ -82,3 +83,12 @@ def test_two_hosts_keep_a_checkpoint_that_one_of_them_fails_to_read_once(ceg, co
     lead, _ = on_two_hosts(arguments, ("EIO", "orbax.checkpoint.PyTreeCheckpointHandler.restore", 1))
     assert "damaged" not in lead and "Continuing the joint model from step 4" in lead
     assert_same_run(tmp_path, alone, trained)
+
+
+@pytest.mark.long
+def test_two_hosts_that_do_not_share_their_folder_are_refused_before_they_train(world, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        cluster = ["--distributed", f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--num_processes=2"]
+    flags = ["--config.data.max_train_stories=2", "--stop_after=teacher", *cluster]
+    hosts = [start([*world.train(tmp_path / str(host)), *flags, f"--process_id={host}"]) for host in range(2)]
+    assert all("Host 1 does not see" in output for output in finish(*hosts, status=2))

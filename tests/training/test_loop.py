@@ -331,14 +331,25 @@ def test_a_save_that_fails_in_the_background_stops_the_run_before_the_next_is_du
     assert read_lines(trainer.folder / "metrics.jsonl")[-1]["step"] == 5
 
 
-def test_a_dev_pass_whose_weights_were_not_written_blocks_later_checkpoints_and_is_logged_once(trainer):
-    expected = train(scored(dataclasses.replace(trainer, folder=trainer.folder / "whole")))
-    with (
-        mock.patch.object(loop.BestWeights, "save", side_effect=UserError("Full.")),
-        pytest.raises(UserError, match="Full"),
-    ):
-        train(scored(trainer))
+@pytest.mark.parametrize(("first", "repeated", "best"), [(3.0, 3.0, 4), (3.1, 2.9, 2)], ids=["a tie", "another score"])
+def test_a_dev_pass_whose_weights_were_not_written_is_repeated_and_logged_once(trainer, first, repeated, best):
+    scores, save = iter([3.0, first, repeated, 1.0, 1.0]), loop.BestWeights.save
+    dev = loop.DevPass(lambda _: loop.DevResult({"bleu_1": next(scores)}, []), 4, "bleu_1")
+    trainer = dataclasses.replace(trainer, dev=dev)
+
+    def full_at_step_four(self, line, params):
+        if line["step"] == 4:
+            raise UserError("Full.")
+        save(self, line, params)
+
+    with mock.patch.object(loop.BestWeights, "save", full_at_step_four), pytest.raises(UserError, match="Full"):
+        train(trainer)
     assert checkpoints(trainer) == ["2", "4"]
-    found = train(scored(trainer))
-    assert (found.step, found.dev) == (4, expected.dev)
-    assert [line["step"] for line in read_lines(trainer.folder / "metrics.jsonl") if "dev_loss" in line] == [4, 8]
+    assert [train(trainer).step for _ in range(2)] == [best, best]
+    logged = [line["dev_bleu_1"] for line in read_lines(trainer.folder / "metrics.jsonl") if "dev_bleu_1" in line]
+    assert logged == [3.0, repeated, 1.0, 1.0]
+
+
+def test_a_lone_part_of_a_later_checkpoint_is_removed_so_that_no_other_host_can_complete_it(trainer):
+    (part := trainer.folder / "checkpoints" / "4.abc.0-of-2").mkdir(parents=True)
+    assert loop.Checkpoints(part.parent).restore(trainer.stage.abstract_state()) is None and not part.exists()

@@ -195,7 +195,11 @@ class SimpleWriter:
         self._batch_size = round_up(batch_size, devices.mesh.size)
 
     def write(
-        self, stories: Sequence[Story], decodings: Sequence[DecodeOptions], with_targets: bool = False
+        self,
+        stories: Sequence[Story],
+        decodings: Sequence[DecodeOptions],
+        with_targets: bool = False,
+        with_events: bool = True,
     ) -> list[Decoded]:
         read, decode = self._read(stories), self._spec.tokenizer.decode
         written = zip(*(map(decode, self._write_tokens(*read, options)) for options in decodings), strict=True)

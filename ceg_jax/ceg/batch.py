@@ -14,7 +14,8 @@ from ceg_jax.batching.ragged import offsets_of
 from ceg_jax.ceg.config import ModelConfig
 from ceg_jax.ceg.examples import EOS, Examples
 
-MIN_ROW_LENGTH = 128  # the side of a GPU kernel's tile, and of a TPU's
+# The long row is the side of a GPU kernel's tile and of a TPU's. A small pack would lose more to its last row's gap.
+SHORT_ROW, LONG_ROW, STORIES_FOR_LONG_ROWS = 96, 128, 3
 USUAL = 0.995  # steps beyond this quantile, on any axis, are outliers
 MAX_USUAL_SHAPES = 3
 STORIES_PACKED_ON_TRIAL = 8192  # to choose a run's shapes
@@ -60,7 +61,9 @@ class PackShape(NamedTuple):
         return rows * self.row_length + self.event_labels + self.context_tokens + self.ending_tokens
 
 
-def choose_shapes(demand: Demand, rows_of: Callable[[int, int], tuple[int, int]], trials: int) -> list[PackShape]:
+def choose_shapes(
+    demand: Demand, rows_of: Callable[[int, int], tuple[int, int]], trials: int, least_length: int
+) -> list[PackShape]:
     """Chooses up to three shapes for the usual steps, smallest first, then one for the outliers.
 
     Only packing a step tells its rows: `rows_of(step, row_length)` gives those of its events and of their texts. That
@@ -77,7 +80,7 @@ def choose_shapes(demand: Demand, rows_of: Callable[[int, int], tuple[int, int]]
 
     shapes = []
     if count := min(MAX_USUAL_SHAPES, len(other_axes) // STEPS_PER_SHAPE):
-        row_length = row_length_for(np.quantile(demand.longest_event, USUAL, method="higher"))
+        row_length = row_length_for(np.quantile(demand.longest_event, USUAL, method="higher"), least_length)
         sample = needs(np.flatnonzero(demand.longest_event <= row_length)[:trials], row_length)
         cost = sample[:, 0] if sample[:, 0].any() else sample[:, 2]
         for ceiling in _cheapest_ceilings(cost[cost <= np.quantile(cost, USUAL, method="higher")], count):
@@ -87,13 +90,13 @@ def choose_shapes(demand: Demand, rows_of: Callable[[int, int], tuple[int, int]]
             shapes.append(PackShape(*size.tolist()))
 
     largest = np.union1d(*(np.argsort(-size)[:trials] for size in (demand.event_tokens, demand.event_labels)))
-    size = needs(largest, row_length_for(demand.longest_event.max())).max(axis=0)
+    size = needs(largest, row_length_for(demand.longest_event.max(), least_length)).max(axis=0)
     size[1:4] = other_axes.max(axis=0)
     return list(dict.fromkeys([*shapes, PackShape(*size.tolist())]))
 
 
-def row_length_for(longest: int) -> int:
-    return int(round_up(max(MIN_ROW_LENGTH, longest), 32))
+def row_length_for(longest: int, least: int) -> int:
+    return int(round_up(max(least, longest), 32))
 
 
 def _cheapest_ceilings(costs: np.ndarray, count: int) -> tuple[int, ...]:
@@ -111,6 +114,7 @@ def _cheapest_ceilings(costs: np.ndarray, count: int) -> tuple[int, ...]:
 class EventPacker(Packer):
     def __init__(self, examples: Examples, division: Division, *, with_text: bool = False) -> None:
         self.with_text = with_text
+        self._least_length = LONG_ROW if division.stories_per_pack >= STORIES_FOR_LONG_ROWS else SHORT_ROW
         self._placed = functools.lru_cache(maxsize=4)(self._place)  # choosing a shape and filling it share the work
         # A step whose stories drew no events still has room for one, so that its loss has the same terms.
         self._least = int(len(examples.events) > 0)
@@ -141,7 +145,9 @@ class EventPacker(Packer):
 
     def shapes(self, tables: np.ndarray) -> list[PackShape]:
         trials = max(STORIES_PACKED_ON_TRIAL // tables[0].size, 64)
-        return choose_shapes(self.demand(tables), lambda step, length: self.rows(tables[step], length), trials)
+        return choose_shapes(
+            self.demand(tables), lambda step, length: self.rows(tables[step], length), trials, self._least_length
+        )
 
     def demand(self, tables: np.ndarray) -> Demand:
         totals = Demand(*(size[tables].sum(axis=2).max(axis=1) for size in self.sizes))
@@ -162,7 +168,7 @@ class EventPacker(Packer):
 
         longest = int(demand.longest_event)
         fitting = (shape for shape in shapes if shape.row_length >= longest and shape.holds(needs(shape.row_length)))
-        return next(fitting, None) or needs(row_length_for(longest))
+        return next(fitting, None) or needs(row_length_for(longest, self._least_length))
 
     def rows(self, table: np.ndarray, row_length: int) -> tuple[int, int]:
         """Counts the rows that these packs' events need, and those that their texts need."""

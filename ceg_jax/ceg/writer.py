@@ -63,15 +63,19 @@ class CegWriter:
     # From text to text.
 
     def write(
-        self, stories: Sequence[Story], decodings: Sequence[DecodeOptions], with_targets: bool = False
+        self,
+        stories: Sequence[Story],
+        decodings: Sequence[DecodeOptions],
+        with_targets: bool = False,
+        with_events: bool = True,
     ) -> list[Decoded]:
-        inference, events = self._infer(self._texts(stories))
+        inference, events = self._infer(self._texts(stories), with_events)
         predictions = zip(*(self._predict(stories, inference, events, options) for options in decodings), strict=True)
         gold = self._score(inference, [(story, [story.ending or ""]) for story in stories]) if with_targets else None
         return [(list(own), gold[number][0] if gold else None) for number, own in enumerate(predictions)]
 
     def likelihoods(self, items: Sequence[tuple[Story, Sequence[str]]]) -> list[list[Likelihood]]:
-        return self._score(self._infer(self._texts([story for story, _ in items]))[0], items)
+        return self._score(self._infer(self._texts([story for story, _ in items]), with_text=False)[0], items)
 
     def answer(self, texts: Sequence[Text]) -> list[list[str]]:
         """Writes an event for each question of each text."""
@@ -99,7 +103,7 @@ class CegWriter:
             given = list(map(GivenEvents.receiving, given, donated))
         return [story.text(self._preprocessor.relations) for story in given]
 
-    def _infer(self, texts: Sequence[Text]) -> tuple[Inference, list[list[str]]]:
+    def _infer(self, texts: Sequence[Text], with_text: bool = True) -> tuple[Inference, list[list[str]]]:
         examples = self._preprocessor.tokenise(texts)
         # A given event of the greatest length was cut off in writing, so it has no end.
         is_cut = examples.events.lengths() - examples.prompt_lengths == self._options.max_new_tokens + 1
@@ -107,6 +111,8 @@ class CegWriter:
             sequences = [examples.events[n][: -1 if cut else None].tolist() for n, cut in enumerate(is_cut)]
             examples = replace(examples, events=Ragged.of(sequences))
         inference = self.write_events(examples)
+        if not with_text:
+            return inference, [[] for _ in texts]
         given = (question.event for text in texts for question in text.questions)
         pairs = zip(self._preprocessor.tokenizer.decode(inference.events), given, strict=True)
         events = (own if event is None else event for own, event in pairs)

@@ -34,9 +34,13 @@ class Writer(Protocol):
     """Decodes one batch of stories. It never reads a gold ending to write one."""
 
     def write(
-        self, stories: Sequence[Story], decodings: Sequence[DecodeOptions], with_targets: bool = False
+        self,
+        stories: Sequence[Story],
+        decodings: Sequence[DecodeOptions],
+        with_targets: bool = False,
+        with_events: bool = True,
     ) -> list[Decoded]:
-        """Writes each story's ending once for each of `decodings`."""
+        """Writes each story's ending once for each of `decodings`. The events' text is left out if it is not wanted."""
 
     def likelihoods(self, items: Sequence[tuple[Story, Sequence[str]]]) -> list[list[Likelihood]]:
         """Scores each story's candidate endings."""

@@ -128,7 +128,11 @@ def dev_pass(spec: Family, settings: Settings, dev: Sequence[Story]) -> DevPass:
 
     def evaluate(params: Params) -> DevResult:
         generator = Generator(spec, params, settings.decode, len(dev))
-        results = list(generator.decode(dev, [settings.decode], "dev", with_targets=with_loss))
+
+        def write(batch: Sequence[Story]) -> list[Decoded]:
+            return generator.writer.write(batch, [settings.decode], with_loss, batch[0] in dev[:STORIES_SHOWN])
+
+        results = list(generator.each(dev, write, list[Decoded], "dev"))
         predictions = [only for [only], _ in results]
         scores = score_endings([line.ending for line in predictions], [story.ending or "" for story in dev])
         if gold := [likelihood for _, likelihood in results if likelihood]:

@@ -11,12 +11,12 @@ from ceg_jax.data.records import Story
 from ceg_jax.training.loop import SECONDS_BETWEEN_CHECKPOINTS
 from ceg_jax.training.step import Stage
 
-READING_AN_EXAMPLE = 5e-5
-TOKENISING_A_TOKEN = 3e-7
-TRACING_A_STEP = 3.0
-TRACING_A_DECODER = 5.0  # all its programs, at all their shapes
-LOADING_A_BYTE, COPYING_A_BYTE, WRITING_A_BYTE = 4e-9, 0.5e-9, 2e-9
-DECODING_AN_EVENT, DECODING_AN_ENDING = 7e-6, 1e-4  # tokenising, packing, turning into text, and scoring
+READING_AN_EXAMPLE = 1.5e-4
+TOKENISING_A_TOKEN = 2.5e-7
+TRACING_A_STEP = 1.5
+TRACING_A_DECODER = 4.0  # all its programs, at all their shapes
+LOADING_A_BYTE, COPYING_A_BYTE, WRITING_A_BYTE = 1e-8, 2e-10, 5e-9
+DECODING_AN_EVENT, DECODING_AN_ENDING = 1e-5, 2e-4  # tokenising, packing, turning into text, and scoring
 
 
 def training_wait(stage: Stage, least_seconds: float, dev_passes: int) -> float:

@@ -42,16 +42,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ceg_jax.evaluation.ratings import read_sheets, summarise, write_rated_systems
+    from ceg_jax.evaluation.ratings import MODEL_RATED, read_sheets, summarise, write_rated_systems
     from ceg_jax.evaluation.sheets import SCALES, read_key
 
     key = read_key(args.key)
     baseline = baseline_place(key.systems, args.baseline or None)
     raters, models = read_sheets(args.sheets, key)
-    prefix = "model-rated_" if models else ""
+    prefix = MODEL_RATED if models else ""
     scales = {prefix + name: summarise(raters, key, name, baseline, args.seed) for name in SCALES}
     if args.output:
-        stories = write_rated_systems(raters, key, prefix, args.output)
+        stories = write_rated_systems(raters, key, models, args.output)
         logger.info("Wrote %d stories to %s, for `ceg compare --metrics=%s`.", stories, args.output, ",".join(scales))
     summaries = scales.values()
     rows = [[name, *(_figure(s.means[name].score.value) if s.means else "" for s in summaries)] for name in key.systems]

@@ -34,6 +34,7 @@ class EvaluationSettings(BaseModel):
     precision: str = ""
     decode: dict[str, JsonValue] = {}
     served: Served | None = None
+    rated: str = ""  # by whom, and on how many stories
 
 
 class Conditions(BaseModel):
@@ -73,4 +74,4 @@ def caveats(seeds: Sequence[Conditions], stories: int) -> list[str]:
     served = [seed.settings.served for seed in seeds if seed.settings.served]
     if unusable := sum(sum(each.unusable.values()) for each in served):
         found.append(f"{unusable:,} of its {sum(each.answers for each in served):,} answers unusable, scored as empty")
-    return found
+    return found + sorted({seed.settings.rated for seed in seeds if seed.settings.rated})

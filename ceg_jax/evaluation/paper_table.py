@@ -68,7 +68,7 @@ def _cell(comparison: Comparison, result: Result, key: str) -> str:
     digits = column.digits if column else 2
     rivals = [comparison.score(each.name, key) for each in comparison.results if not each.is_floor]
     values = [round(_value(rival), digits) for rival in rivals if rival is not None]  # a tie in print is a tie
-    has_best = len(values) > 1 and not result.is_floor and not (column and column.is_of_mixed_tokens)
+    has_best = len(set(values)) > 1 and not result.is_floor and not (column and column.is_of_mixed_tokens)
     is_best = has_best and round(_value(score), digits) == (min if key in comparison.lower_is_better else max)(values)
     figure = f"{_value(score):.{digits}f}".replace("-", "$-$")
     star = "^{*}" * (comparison.corrected.get((result.name, key), 1) < LEVEL)

@@ -12,7 +12,7 @@ from statistics import fmean
 
 from ceg_jax import storage
 from ceg_jax.data.endings import GENERATION
-from ceg_jax.data.preview import printable
+from ceg_jax.data.preview import counted, printable
 from ceg_jax.data.tables import Row, read_table
 from ceg_jax.errors import UserError
 from ceg_jax.evaluation.agreement import exact_agreement, ordinal_alpha
@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 Ratings = dict[tuple[str, str], int]  # one rater's, by item id and scale
 
+MODEL_RATED = "model-rated_"  # starts the name of a judge's scale
 _RATING = re.compile(r"([123])([.,]0+)?")  # a column formatted with decimals is saved as 2.00 or 2,00
 # Two people may agree on every rating by chance, but not on this many, nor on all but a fiftieth of more.
 _BEYOND_CHANCE = 20
@@ -81,9 +82,9 @@ def summarise(raters: Sequence[Ratings], key: Key, scale: str, baseline: int = 0
     return Summary(means, len(whole), ordinal_alpha(units), exact_agreement(units))
 
 
-def write_rated_systems(raters: Sequence[Ratings], key: Key, prefix: str, folder: Place) -> int:
+def write_rated_systems(raters: Sequence[Ratings], key: Key, judges: Sequence[str], folder: Place) -> int:
     """Writes each system's endings of the wholly rated stories, with their ratings as `scores`. Counts the stories."""
-    scales = {prefix + scale: _whole_stories(raters, key, scale) for scale in SCALES}
+    scales = {MODEL_RATED * bool(judges) + scale: _whole_stories(raters, key, scale) for scale in SCALES}
     stories = sorted(set.intersection(*map(set, scales.values())))
     if not key.lines:
         raise UserError(
@@ -94,6 +95,8 @@ def write_rated_systems(raters: Sequence[Ratings], key: Key, prefix: str, folder
     names = {system: re.sub(r"^\.|[^\w.+ ()-]", "_", system) for system in key.systems}
     if len({name.casefold() for name in names.values()}) < len(names):
         raise UserError(f"Two of {', '.join(names)} would share a folder. Name them otherwise in `ceg sheet`.")
+    who = f"model-rated by {' and '.join(judges)}" if judges else f"rated by {counted(len(raters), 'person', 'people')}"
+    note = f"{who} from 1 to 3, on {len(stories)} of the sheet's {counted(len({item.story for item in key.items}))}"
     with storage.new_folder(folder) as draft:
         for system, name in names.items():
             lines = [key.lines[system][story] for story in stories]
@@ -101,7 +104,7 @@ def write_rated_systems(raters: Sequence[Ratings], key: Key, prefix: str, folder
             rated = (line | {"scores": line.get("scores", {}) | own} for line, own in zip(lines, scores, strict=True))
             storage.write_bytes(draft / name / PREDICTIONS, "".join(json.dumps(line) + "\n" for line in rated).encode())
             record = key.conditions[system]
-            record = record | {"settings": record["settings"] | {"sample": key.is_sample}}
+            record = record | {"settings": record["settings"] | {"sample": key.is_sample, "rated": note}}
             storage.write_json(draft / name / GENERATION, record)
     return len(stories)
 

@@ -87,6 +87,10 @@ def _read_seed(path: Place) -> Seed:
     used, results = read_conditions(path).settings, results_in(path)
     decode = {f"decode.{name}": value for name, value in used.decode.items()}
     conditions = {"--events": used.events, "--dtype": used.dtype, "--precision": used.precision}
+    if used.served:  # its seed draws the shots
+        asked = used.served.model_dump()
+        conditions |= {f"the served {name}": asked.get(name) for name in ("model", "prompt", "max_new_tokens")}
+        return Seed(path, results, conditions=conditions | {"--shots": len(asked.get("shots", ()))})
     if not used.model:
         return Seed(path, results, conditions=conditions)
     model = storage.locate(used.model)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -15,6 +16,8 @@ from ceg_jax.evaluation.conditions import Conditions, caveats, checked
 from ceg_jax.evaluation.systems import System
 from ceg_jax.evaluation.tables import spreadsheet_text
 from ceg_jax.storage import Place
+
+log = logging.getLogger(__name__)
 
 KEY_FORMAT_VERSION = 1
 SCALES = ("reasonableness", "fluency")
@@ -61,6 +64,8 @@ class BlindItem(NamedTuple):
 
 def draw_key(systems: Sequence[System], stories: int, seed: int) -> Key:
     """Draws the stories in a random order, and shuffles the endings within each, so that a context is read once."""
+    for system in (system for system in systems if system.other_seeds):
+        log.warning("The sheet has only the first of %s's %d seeds.", system.name, len(system.runs))
     draw = random.Random(seed)
     available = len(systems[0].predictions)
     items: list[Item] = []

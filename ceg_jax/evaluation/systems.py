@@ -74,9 +74,10 @@ class Data:
 
 
 def is_run(folder: Place) -> bool:
-    """An outside system may keep a config.json of its own beside its endings."""
+    """An outside system may keep a config.json of its own beside its endings or its seeds."""
     return (folder / "config.json").is_file() and (
-        (folder / "test" / "metrics.json").is_file() or not _endings_in(folder)
+        (folder / "test" / "metrics.json").is_file()
+        or not (_endings_in(folder) or any(map(_SEED_FOLDER.fullmatch, storage.names(folder))))
     )
 
 

@@ -1,6 +1,7 @@
 """Tables as text, Markdown, CSV or LaTeX, in each of which a user's text stays text."""
 
 import csv
+import html.entities
 import io
 import re
 from collections.abc import Callable, Sequence
@@ -18,8 +19,14 @@ _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?(e[+-]?\d+)?")
 _FIGURE = re.compile(r"[\d\s.,+\-±()<%/]*")  # a number, perhaps with its spread or interval
 _FORMULA_AFTER_SEMICOLON = re.compile(r';(?=[\s"]*+[=+\-@])')
 _MARKDOWN_SPECIALS = re.compile(r"[\\`*_\[\]<>|&~$]")
+# Runs are often named after a hyperparameter, and pdfLaTeX stops at a Greek letter in text.
+_GREEK = (
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi "
+    "omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
+)
 _LATEX_ESCAPES = str.maketrans(
-    {special: "\\" + special for special in "&%$#_{}"}
+    {html.entities.html5[f"{name};"]: f"$\\{name}$" for name in _GREEK.split()}
+    | {special: "\\" + special for special in "&%$#_{}"}
     | {special: f"{{{special}}}" for special in "[]*"}  # at the start of a row, \\ would take them as its options
     | {
         "\\": r"\textbackslash{}",

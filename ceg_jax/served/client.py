@@ -29,7 +29,8 @@ KEY_VARIABLE = "OPENAI_API_KEY"
 RETRIES = 5
 # Most refusals are plain text. An ending such as "I can't help but smile" is none.
 _REFUSAL = re.compile(
-    r"as an ai\b|((I.m |I am )?sorry|I apologi[sz]e)[,.] (but )?(I (can.?t|cannot)|I( a|.)m (unable|not able)|as an ai)"
+    r"as an ai(,| (language )?(model|assistant))"
+    r"|((I.m |I am )?sorry|I apologi[sz]e)[,.] (but )?(I (can.?t|cannot)|I( a|.)m (unable|not able)|as an ai)"
     r"|I (can.?t|cannot|won.t) (assist|comply|fulfil|help (you )?with (that|this))",
     re.IGNORECASE,
 )
@@ -126,7 +127,9 @@ class ServedModel:
                     model=self.name, messages=chat, temperature=0, max_tokens=self.max_new_tokens
                 )
                 message, reason = reply.choices[0].message, reply.choices[0].finish_reason
-                return (message.refusal, "content_filter") if message.refusal else (message.content or "", reason)
+                if reason not in ("abort", "error"):  # vLLM's words for an answer that it broke off
+                    return (message.refusal, "content_filter") if message.refusal else (message.content or "", reason)
+                said = f"it broke the answer off, with the reason {reason!r}"
             except openai.APIError as error:
                 if error.code == "content_filter":
                     return "", "content_filter"

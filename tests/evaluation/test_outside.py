@@ -38,6 +38,7 @@ def rows(result):
 def mine(ceg):
     """Two seeds of plain endings, one all right and one all wrong, each beside a config.json of its own."""
     Path("stories.txt").write_text("".join(f"{' '.join(context(n))} {RIGHT}\n" for n in range(3)))
+    tiny.write_lines(Path("mine", "config.json"), [{"model_type": "t5"}])
     for folder, ending, nats in (("seed-1", RIGHT, 2), ("seed_2", WRONG, 4)):
         lines = [{"story": context(n), "nats": nats, "tokens": 2, "vocabulary": 7} for n in range(3)]
         tiny.write_lines(Path("mine", folder, "likelihoods.jsonl"), lines)

@@ -41,6 +41,10 @@ def test_csv_disarms_a_formula_after_a_semicolon():
     assert render_table(["x"], [['a;=1;" @b; c']], "csv") == 'x\n"a;\'=1;\'"" @b; c"'
 
 
+def test_latex_sets_greek_letters_as_mathematics():
+    assert r"CEG-$\beta$ $\Delta$" in render_table(["x"], [["CEG-\u03b2 \u0394"]], "latex")
+
+
 def test_latex_escapes_its_specials():
     lines = render_table(["x", "y"], [[r"[a_b] & 5% \z{}", "1 ± 2"]], "latex").splitlines()
     assert lines[:2] == [r"\begin{tabular}{lr}", r"\toprule"]

@@ -87,7 +87,8 @@ def test_the_wholly_rated_stories_are_written_with_scores_and_a_missing_ending_i
     ]
     assert [list(line["scores"].values()) for line in (*first, *second)] == [[3, 3], [1, 1], [1, 2], [1, 2]]
     assert list(first[0]["scores"]) == ["model-rated_reasonableness", "model-rated_fluency"]
-    assert ceg("compare", *Path("rated").iterdir())[0] == 0
+    table = ceg("compare", *Path("rated").iterdir(), "--format=latex")[1]
+    assert "model-rated by org/mock-7b from 1 to 3, on 2 of the sheet's 3 stories" in table
 
 
 def test_a_judge_writes_over_no_sheet(ceg, judge, server):

@@ -149,6 +149,30 @@ def test_a_refusal_in_plain_words_is_known(text):
     assert Answer.of(text, "stop") == ("", "refused")
 
 
+def test_an_ending_about_an_ai_researcher_is_no_refusal():
+    assert not Answer.of("As an AI researcher, she was thrilled.", "stop").fault
+
+
+def test_an_answer_that_the_server_broke_off_is_not_kept(evaluate, server):
+    server.reply = lambda _: {"content": "She went to the", "finish_reason": "abort"}
+    status, _, log = evaluate("--limit=1")
+    assert status == 2 and "broke the answer off" in log
+    server.reply = lambda _: "She went home."
+    assert (
+        evaluate("--limit=1")[0] == 0
+        and tiny.read_lines(Path("out/predictions.jsonl"))[0]["ending"] == "She went home."
+    )
+
+
+def test_draws_of_as_many_shots_are_seeds_of_one_system(ceg, evaluate, server):
+    for seed, shots in enumerate((2, 2, 3)):
+        server.reply = lambda _, seed=seed: f"It took {seed} days."
+        evaluate(f"--shots={shots}", f"--seed={seed}", "--limit=2", f"--output=few/seed-{seed}")
+        status, _, log = ceg("compare", "few")
+        assert status == (0 if shots == 2 else 2)
+    assert "differ in --shots" in log
+
+
 @pytest.mark.parametrize(
     ("reply", "cause"), [("", "1 of 1 answers are unusable"), ((200, {}), "not a chat completion"), ((307, {}), "307")]
 )

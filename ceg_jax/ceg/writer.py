@@ -329,7 +329,7 @@ def state_slots(segments: Segments, prompts: Prompts, counts: np.ndarray, steps:
     `counts` is [events, 2]: how many there are of each.
     """
     stems, first_steps = (
-        prompts.slots[segments.packs, segments.numbers],
+        np.asarray(prompts.slots)[segments.packs, segments.numbers],
         prompts.stems.ids[0].size + segments.numbers * steps,
     )
     return Ragged.zipped(

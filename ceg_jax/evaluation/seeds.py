@@ -86,7 +86,7 @@ def _read_seed(path: Place) -> Seed:
         return Seed(path, results_in(run.test), *_training_of(run))
     used, results = read_conditions(path).settings, results_in(path)
     decode = {f"decode.{name}": value for name, value in used.decode.items()}
-    conditions = {"--events": used.events, "--dtype": used.dtype, "--precision": used.precision}
+    conditions: dict[str, Any] = {"--events": used.events, "--dtype": used.dtype, "--precision": used.precision}
     if used.served:  # its seed draws the shots
         asked = used.served.model_dump()
         conditions |= {f"the served {name}": asked.get(name) for name in ("model", "prompt", "max_new_tokens")}

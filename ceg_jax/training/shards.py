@@ -36,7 +36,7 @@ def joined(shards: Iterable[tuple[str, np.ndarray]], like: Any) -> Any:
     for full_name, shard in shards:
         name, _, corner = full_name.partition("@")
         starts = map(int, corner.split("_")) if corner else [0] * shard.ndim
-        place = (*(slice(start, start + size) for start, size in zip(starts, shard.shape, strict=True)), ...)
+        place: Any = (*(slice(start, start + size) for start, size in zip(starts, shard.shape, strict=True)), ...)
         if name not in arrays or arrays[name].ndim != shard.ndim or arrays[name][place].shape != shard.shape:
             raise ValueError("it holds a model of another size")
         arrays[name][place] = shard

@@ -48,7 +48,9 @@ def test_kept_values_are_scaled_and_the_gradient_has_the_same_mask():
 
 def test_every_use_of_dropout_has_a_key_of_its_own_even_in_the_encoders_second_pass(monkeypatch, traced_anew):
     spec, keys = tiny.spec(encoder_layers=2), []
-    monkeypatch.setattr(dropout, "_drop", lambda own, x: jax.debug.callback(keys.append, own.seed ^ np.uint32(own.salt)) or x)
+    monkeypatch.setattr(
+        dropout, "_drop", lambda own, x: jax.debug.callback(keys.append, own.seed ^ np.uint32(own.salt)) or x
+    )
     batch = tiny.batch(spec)
     jax.jit(lambda params: tiny.losses(spec.config, params, batch, jax.random.key(0)))(tiny.params(spec.config))
     jax.effects_barrier()

@@ -46,12 +46,13 @@ class BestWeights:
             )
         if best is None or best in kept:
             return list(dev_lines)
-        if best == until:  # the checkpoint holds its weights, so its dev pass is repeated
-            return [line for line in dev_lines if line["step"] in kept]
+        # Format version 1 kept only the first of a tie, and no line beside it.
         scores = {line["step"]: line[self._criterion] for line in dev_lines}
-        if scores[best] in map(scores.get, kept):  # format version 1 kept only the first of a tie
+        if scores[best] in map(scores.get, set(kept) - set(self._stored("json"))):
             worst = {self._criterion: -self._sign * math.inf}
             return [line if line["step"] in kept else line | worst for line in dev_lines]
+        if best == until:  # the checkpoint holds its weights, so its dev pass is repeated
+            return [line for line in dev_lines if line["step"] in kept]
         raise UserError(f"{self._path(best)} is missing, and it is the best model so far. Put it back, {advice}")
 
     def prune(self, dev_lines: Sequence[Line], checkpoints: Iterable[int]) -> None:

@@ -68,10 +68,11 @@ def test_the_lowest_perplexity_is_best_only_under_one_tokenizer(ceg, vocabulary,
 
 def test_the_fixed_sentence_is_scored_and_named_but_is_never_the_best(ceg, write_output):
     targets = ["She was happy to have the best of a day."]
-    systems = (write_output(name, [ending], targets=targets) for name, ending in (("a", WRONG), ("b", RIGHT)))
+    endings = {"a": WRONG, "b": "She was happy to have the rest of a day."}
+    systems = (write_output(name, [ending], targets=targets) for name, ending in endings.items())
     table = latex(ceg, *systems, "--fixed", "--metrics=bleu_4")
     assert row(table, "fixed sentence").startswith("fixed sentence & 100.00") and targets[0] in table
-    assert bold(table) == ["0.00", "0.00"]
+    assert len(bold(table)) == 1 and bold(row(table, "b"))
     assert "another name" in ceg("compare", "fixed sentence=a", "--fixed", status=2).err
 
 

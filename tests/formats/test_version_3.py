@@ -37,4 +37,5 @@ def test_a_checkpoint_that_two_hosts_wrote_in_shards_continues_on_one(ceg, run):
     shutil.rmtree(run / "joint" / "checkpoints")
     Path("two_hosts").rename(run / "joint" / "checkpoints")
     status, _, log = ceg("train", "--extend=run", "--workdir=longer", "--config.joint.epochs=3")
-    assert status == 0 and "Continuing the joint model from step 2" in log and "warning" not in log
+    assert status == 0 and "Continuing the joint model from step 2" in log
+    assert log.count("warning") == log.count("are all in lower case")  # as a barely trained model's endings may be

@@ -200,6 +200,7 @@ class SimpleWriter:
         decodings: Sequence[DecodeOptions],
         with_targets: bool = False,
         with_events: bool = True,
+        kept: dict[str, Any] | None = None,
     ) -> list[Decoded]:
         read, decode = self._read(stories), self._spec.tokenizer.decode
         written = zip(*(map(decode, self._write_tokens(*read, options)) for options in decodings), strict=True)

@@ -43,14 +43,27 @@ CONTEXT_TOKENS_PER_STORY = 64
 
 
 @dataclass(frozen=True)
-class Inference:
-    """A batch of stories whose events are written."""
+class Asked:
+    """A batch of stories, packed for writing their events. Nothing here depends on the weights."""
 
     examples: Examples
     stories: Segments
     event_segments: Segments
+    contexts: Tokens
+    prompts: Prompts | None  # unless the model writes no events
+
+    @property
+    def context_slots(self) -> int:
+        """The number of the memory's slots that come before its events."""
+        return int(self.contexts.ids.shape[2])
+
+
+@dataclass(frozen=True)
+class Inference:
+    """A batch of stories whose events are written."""
+
+    asked: Asked
     events: TokenLists  # of all the stories, in order
-    context_slots: int  # those of the memory that come before its events
     memory: Callable[[], States]  # computed on first use, since labelling needs none
 
 
@@ -68,14 +81,18 @@ class CegWriter:
         decodings: Sequence[DecodeOptions],
         with_targets: bool = False,
         with_events: bool = True,
+        kept: dict[str, Any] | None = None,
     ) -> list[Decoded]:
-        inference, events = self._infer(self._texts(stories), with_events)
+        kept = {} if kept is None else kept
+        asked = kept["asked"] = kept.get("asked") or self._ask(self._texts(stories))
+        inference = self._write_events(asked)
+        events = self._as_text(self._texts(stories), inference) if with_events else [[] for _ in stories]
         predictions = zip(*(self._predict(stories, inference, events, options) for options in decodings), strict=True)
         gold = self._score(inference, [(story, [story.ending or ""]) for story in stories]) if with_targets else None
         return [(list(own), gold[number][0] if gold else None) for number, own in enumerate(predictions)]
 
     def likelihoods(self, items: Sequence[tuple[Story, Sequence[str]]]) -> list[list[Likelihood]]:
-        return self._score(self._infer(self._texts([story for story, _ in items]), with_text=False)[0], items)
+        return self._score(self._write_events(self._ask(self._texts([story for story, _ in items]))), items)
 
     def answer(self, texts: Sequence[Text]) -> list[list[str]]:
         """Writes an event for each question of each text."""
@@ -103,20 +120,24 @@ class CegWriter:
             given = list(map(GivenEvents.receiving, given, donated))
         return [story.text(self._preprocessor.relations) for story in given]
 
-    def _infer(self, texts: Sequence[Text], with_text: bool = True) -> tuple[Inference, list[list[str]]]:
+    def _infer(self, texts: Sequence[Text]) -> tuple[Inference, list[list[str]]]:
+        inference = self._write_events(self._ask(texts))
+        return inference, self._as_text(texts, inference)
+
+    def _ask(self, texts: Sequence[Text]) -> Asked:
         examples = self._preprocessor.tokenise(texts)
         # A given event of the greatest length was cut off in writing, so it has no end.
         is_cut = examples.events.lengths() - examples.prompt_lengths == self._options.max_new_tokens + 1
         if is_cut.any():
             sequences = [examples.events[n][: -1 if cut else None].tolist() for n, cut in enumerate(is_cut)]
             examples = replace(examples, events=Ragged.of(sequences))
-        inference = self.write_events(examples)
-        if not with_text:
-            return inference, [[] for _ in texts]
+        return self._pack(examples)
+
+    def _as_text(self, texts: Sequence[Text], inference: Inference) -> list[list[str]]:
         given = (question.event for text in texts for question in text.questions)
         pairs = zip(self._preprocessor.tokenizer.decode(inference.events), given, strict=True)
         events = (own if event is None else event for own, event in pairs)
-        return inference, in_groups(events, examples.event_counts.tolist())
+        return in_groups(events, inference.asked.examples.event_counts.tolist())
 
     def _predict(
         self, stories: Sequence[Story], inference: Inference, events: list[list[str]], options: DecodeOptions
@@ -131,7 +152,7 @@ class CegWriter:
     def _score(self, inference: Inference, items: Sequence[tuple[Story, Sequence[str]]]) -> list[list[Likelihood]]:
         counts = [len(endings) for _, endings in items]
         owners = np.arange(len(items)).repeat(counts).tolist()
-        candidates = [Text(story.context, (), ending, story.origin) for story, endings in items for ending in endings]
+        candidates = [Text((), (), ending, story.origin) for story, endings in items for ending in endings]
         endings = self._preprocessor.tokenise(candidates).endings
         nats = -self._log_probs(inference, owners, endings, [NOTHING] * len(owners))
         checksums = itertools.repeat(self._preprocessor.tokenizer.checksum)
@@ -141,30 +162,39 @@ class CegWriter:
 
     def write_events(self, examples: Examples, lengths: np.ndarray | None = None) -> Inference:
         """Continues each prompt, but only reads an event that is there already. `lengths` caps each event."""
-        config, packs, per_pack = self._config, self._division.packs, self._division.stories_per_pack
+        return self._write_events(self._pack(examples, lengths))
+
+    def _pack(self, examples: Examples, lengths: np.ndarray | None = None) -> Asked:
+        packs, per_pack = self._division.packs, self._division.stories_per_pack
         table = np.pad(np.arange(len(examples)), (0, packs * per_pack - len(examples)), constant_values=NOTHING)
         stories = Segments.of_stories(table.reshape(packs, per_pack))
         contexts = pack_contexts(stories, examples.contexts, packs, per_pack)
-        context, context_slots = self._call(decode.encode_context, contexts, config=config), contexts.ids.shape[2]
         segments = stories.expand(offsets_of(examples.event_counts), examples.event_counts)
         if not len(examples.events):
-            return Inference(examples, stories, segments, [], context_slots, lambda: context)
+            return Asked(examples, stories, segments, contexts, None)
 
         # An event may not run off the end of the position table.
-        release = self._options.release_positions
-        room = config.bart.max_position_embeddings - examples.prompt_lengths + 1 - release
+        room = self._config.bart.max_position_embeddings - examples.prompt_lengths + 1 - self._options.release_positions
         limits = np.clip(room, 1, self._steps if lengths is None else np.minimum(lengths, self._steps))
-        given = examples.events.take(np.arange(len(limits)), skip=examples.prompt_lengths)
-        limits = np.where(given.lengths(), 0, limits)
+        limits = np.where(examples.events.lengths() > examples.prompt_lengths, 0, limits)
         items = next_size(per_pack * int(examples.event_counts.max()))
         prompts = pack_prompts(segments, examples.events, limits, np.zeros((len(limits), 2)), (packs, items))
+        return Asked(examples, stories, segments, contexts, prompts)
+
+    def _write_events(self, asked: Asked) -> Inference:
+        config, packs, release = self._config, self._division.packs, self._options.release_positions
+        examples, segments, prompts = asked.examples, asked.event_segments, asked.prompts
+        context = self._call(decode.encode_context, asked.contexts, config=config)
+        if prompts is None:
+            return Inference(asked, [], lambda: context)
+
         strategy = Strategy(self._steps, self._options.event_beams, end=EOS)
         primed, stem_states = self._call(decode.read_prompts, context, prompts, config=config)
         written, step_states = self._call(
             decode.write_events, primed, prompts.items, config=config, strategy=strategy, release=release
         )
         new = written.lists((segments.packs, segments.numbers))
-        events = [own or given[number].tolist() for number, own in enumerate(new)]
+        events = [own or examples.events[n][examples.prompt_lengths[n] :].tolist() for n, own in enumerate(new)]
 
         def memory() -> States:
             if config.reads_text:
@@ -176,20 +206,20 @@ class CegWriter:
             states = self._call(decode.repack_states, (stem_states, step_states), slots)
             return self._call(decode.remember, context, states, config=config)
 
-        return Inference(examples, stories, segments, events, context_slots, functools.cache(memory))
+        return Inference(asked, events, functools.cache(memory))
 
     def write_endings(
         self, inference: Inference, options: DecodeOptions, lengths: np.ndarray | None = None
     ) -> list[TokenLists]:
         """Returns each story's ending, or its samples. `lengths` caps each story's."""
-        count, copies = len(inference.examples), max(options.samples, 1)
-        segments = inference.stories.expand(np.arange(count) * copies, np.full(count, copies))
+        count, copies = len(inference.asked.examples), max(options.samples, 1)
+        segments = inference.asked.stories.expand(np.arange(count) * copies, np.full(count, copies))
         limits = np.minimum(np.full(count, self._steps) if lengths is None else lengths, self._steps)
         prompts = pack_prompts(
             segments,
             Ragged.of([[EOS, BOS]] * (count * copies)),
             limits.repeat(copies),
-            sampling_seeds(inference.examples.contexts, options),
+            sampling_seeds(inference.asked.examples.contexts, options),
             (self._division.packs, self._division.stories_per_pack * copies),
         )
         strategy = ending_strategy(options, self._steps, EOS)
@@ -200,13 +230,13 @@ class CegWriter:
         self, inference: Inference, stories: Sequence[int], endings: Ragged, hidden: Sequence[int]
     ) -> np.ndarray:
         """Scores each ending for its story, with one of its events hidden, or NOTHING. `stories` is sorted."""
-        chosen = np.array(stories)
-        segments = Segments(np.arange(len(chosen)), inference.stories.packs[chosen], inference.stories.stories[chosen])
-        firsts, numbers = offsets_of(inference.examples.event_counts), inference.event_segments.numbers
+        asked, chosen = inference.asked, np.array(stories)
+        segments = Segments(np.arange(len(chosen)), asked.stories.packs[chosen], asked.stories.stories[chosen])
+        firsts, numbers = offsets_of(asked.examples.event_counts), asked.event_segments.numbers
         pairs = zip(stories, hidden, strict=True)
         events = [NOTHING if event == NOTHING else numbers[firsts[story] + event] for story, event in pairs]
         candidates = pack_candidates(segments, endings, events, self._division.packs)
-        static = {"config": self._config, "first_event": inference.context_slots}
+        static = {"config": self._config, "first_event": asked.context_slots}
         scores = self._call(decode.ending_log_probs, inference.memory(), candidates, **static)
         return np.asarray(scores)[segments.packs, segments.numbers]
 
@@ -259,10 +289,11 @@ def explained(generator: Generator, stories: Sequence[Story]) -> Iterator[tuple[
 
 def _selections(inference: Inference) -> list[dict[str, tuple[Any, ...]]]:
     """Returns each story's `event_scores` and `kept_events`, if the model scores its events."""
-    memory, segments, counts = inference.memory(), inference.event_segments, inference.examples.event_counts.tolist()
+    asked = inference.asked
+    memory, segments, counts = inference.memory(), asked.event_segments, asked.examples.event_counts.tolist()
     if memory.layout.bias is None:
         return [{} for _ in counts]
-    layout = jax.tree.map(lambda array: np.asarray(array)[:, 0, inference.context_slots :], memory.layout)
+    layout = jax.tree.map(lambda array: np.asarray(array)[:, 0, asked.context_slots :], memory.layout)
     packs, slots = np.nonzero(layout.segment_ids != NOTHING)
     slot_of = np.zeros_like(layout.segment_ids)
     slot_of[packs, layout.segment_ids[packs, slots]] = slots

@@ -39,8 +39,12 @@ class Writer(Protocol):
         decodings: Sequence[DecodeOptions],
         with_targets: bool = False,
         with_events: bool = True,
+        kept: dict[str, Any] | None = None,
     ) -> list[Decoded]:
-        """Writes each story's ending once for each of `decodings`. The events' text is left out if it is not wanted."""
+        """Writes each story's ending once for each of `decodings`. The events' text is left out if it is not wanted.
+
+        A caller that writes these stories again, with other weights, may pass the same `kept` to spare their packing.
+        """
 
     def likelihoods(self, items: Sequence[tuple[Story, Sequence[str]]]) -> list[list[Likelihood]]:
         """Scores each story's candidate endings."""

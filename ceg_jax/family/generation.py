@@ -1,5 +1,6 @@
 """Decoding any number of stories, a batch at a time and shared out over the hosts, in a dev pass or a test."""
 
+import collections
 import itertools
 import logging
 import textwrap
@@ -126,11 +127,14 @@ def dev_pass(spec: Family, settings: Settings, dev: Sequence[Story]) -> DevPass:
     if not with_loss:
         log.info("No dev loss is computed, since a gold dev ending does not fit the model.")
 
+    kept = collections.defaultdict[int, dict[str, Any]](dict)  # for each of this host's batches
+
     def evaluate(params: Params) -> DevResult:
-        generator = Generator(spec, params, settings.decode, len(dev))
+        generator, numbers = Generator(spec, params, settings.decode, len(dev)), itertools.count()
 
         def write(batch: Sequence[Story]) -> list[Decoded]:
-            return generator.writer.write(batch, [settings.decode], with_loss, batch[0] in dev[:STORIES_SHOWN])
+            is_shown = batch[0] in dev[:STORIES_SHOWN]
+            return generator.writer.write(batch, [settings.decode], with_loss, is_shown, kept[next(numbers)])
 
         results = list(generator.each(dev, write, list[Decoded], "dev"))
         predictions = [only for [only], _ in results]

@@ -48,6 +48,10 @@ class _Cache(struct.PyTreeNode):
     stem_lengths: Array
     stories: Array
 
+    @property
+    def slots(self) -> int:
+        return self.layers[0].keys.shape[3]
+
 
 def prime(params: Params, config: ModelConfig, decoder: str, memory: States, prompts: Prompts) -> tuple[Primed, Array]:
     """Runs the named decoder once over the stems. Also returns its states over the packed stems."""
@@ -74,15 +78,18 @@ def continue_prompts(
     # One query would leave the fused attention's tiles nearly empty.
     run = functools.partial(Decoder(config.with_fused(False)).apply, {"params": params[decoder]}, method=Decoder.run)
     output_matrix = params[OUTPUT_MATRIX[decoder]].astype(config.compute.dtype)  # once, not at every token
-    stem_slots, free_slots = items.prompts.shape[-1] - 1, strategy.max_new_tokens * strategy.beams
-    layers = jax.tree.map(lambda stems: jnp.pad(stems, [(0, 0)] * 3 + [(0, free_slots), (0, 0)]), primed.stems)
+    stem_slots = items.prompts.shape[-1] - 1
+
+    def with_room(cache: _Cache, steps: int) -> _Cache:
+        padding = [(0, 0)] * 3 + [(0, stem_slots + steps * strategy.beams - cache.slots), (0, 0)]
+        return cache.replace(layers=jax.tree.map(lambda array: jnp.pad(array, padding), cache.layers))
 
     def step(cache: _Cache, tokens: Array, lineage: Array, index: Array) -> tuple[Array, Array, _Cache]:
         position = cache.stem_lengths + index + (skip_a_position & (index > 0))
         states, layers = run(
             embed(params["embedding"], tokens, config),
             jnp.broadcast_to(position[..., None], tokens.shape),
-            _visible(cache.stem_lengths, stem_slots, lineage, index),
+            _visible(cache.stem_lengths, stem_slots, lineage, index)[..., : cache.slots],
             primed.memory,
             same_story(jnp.broadcast_to(cache.stories[..., None], tokens.shape), primed.memory_layout),
             cache.layers,
@@ -90,7 +97,8 @@ def continue_prompts(
         )
         return logits_of(states, output_matrix, config.compute), states, cache.replace(layers=layers)
 
-    return search(step, _Cache(layers, (items.prompts >= 0).sum(axis=-1) - 1, primed.stories), items, strategy)
+    cache = _Cache(primed.stems, (items.prompts >= 0).sum(axis=-1) - 1, primed.stories)
+    return search(step, cache, items, strategy, with_room)
 
 
 def _unpack(slots: Array, packed: Array) -> Array:

@@ -6,12 +6,13 @@ Beams never reorder the cache. Each step writes K new slots, and a beam's *linea
 step is its own. `ancestors` turns it into an attention mask, and `recurrent` reorders a state by it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
@@ -20,6 +21,7 @@ from ceg_jax.decoding import rules
 # Most events end early and a few run long. So the search goes on with only this share of the items, the unfinished.
 NARROWINGS = (3, 12)
 MIN_ITEMS_TO_NARROW = 24
+EARLY_STEPS = 16  # the most that it takes with all the items, whose cache is the largest array that a step reads
 
 # (cache, tokens [P, N, K], lineage [P, N, K, T], step) -> (logits [P, N, K, vocabulary], states [P, N, K, ...], cache)
 # Every array of the cache starts with [P, N].
@@ -56,7 +58,6 @@ class Found:
 
 class _Beams(struct.PyTreeNode):
     items: Items
-    origins: Array  # [P, N], the item's place before narrowing
     cache: Any
     states: Array  # [P, N, T, K, ...]
     last: Array  # [P, N, K]
@@ -70,22 +71,56 @@ class _Beams(struct.PyTreeNode):
     done: Array  # [P, N]
 
 
-def search(step_function: StepFunction, cache: Any, items: Items, strategy: Strategy) -> Found:
-    """Continues every prompt. The cache holds all of a prompt but its last token, which is fed first."""
-    beams = _start(step_function, cache, items, strategy)
-    count = items.limits.shape[1]
-    widths = [count // share for share in NARROWINGS if count >= MIN_ITEMS_TO_NARROW]
-    step, found = jnp.int32(0), None
-    for width in [*widths, 0]:
-        step, beams = jax.lax.while_loop(
-            lambda carry, width=width: (~carry[1].done).sum(axis=1).max() > width,  # type: ignore[misc]
+def search(
+    step_function: StepFunction,
+    cache: Any,
+    items: Items,
+    strategy: Strategy,
+    with_room: Callable[[Any, int], Any] = lambda cache, _: cache,
+) -> Found:
+    """Continues every prompt. The cache holds all of a prompt but its last token, which is fed first.
+
+    `with_room` grows a cache so that it holds a given number of steps.
+    """
+    steps, widths = strategy.max_new_tokens, _widths(items.limits.shape[1])
+
+    def run(step: Array, beams: _Beams, width: int, until: int) -> tuple[Array, _Beams]:
+        return jax.lax.while_loop(
+            lambda carry: (_unfinished(carry[1]) > width) & (carry[0] < until),
             lambda carry: (carry[0] + 1, _advance(step_function, strategy, *carry)),
-            (step, beams),
+            (step, beams.replace(cache=with_room(beams.cache, until))),
         )
-        found = _best(beams) if found is None else _overwrite(found, _best(beams), beams.origins)
-        beams = _take(beams, jnp.argsort(beams.done, axis=1)[:, :width], axes=1)
-    assert found is not None
+
+    def finish(step: Array, beams: _Beams, widths: Sequence[int]) -> Found:
+        step, beams = run(step, beams, widths[0] if widths else 0, steps)
+        if not widths:
+            return _best(beams)
+        chosen = jnp.argsort(beams.done, axis=1)[:, : widths[0]]
+        return _overwrite(_best(beams), finish(step, _take(beams, chosen, axes=1), widths[1:]), chosen)
+
+    beams = _start(step_function, with_room(cache, min(EARLY_STEPS, steps)), items, strategy)
+    if not widths:
+        return finish(jnp.int32(0), beams, widths)
+    step, beams = run(jnp.int32(0), beams, widths[0], min(EARLY_STEPS, steps))
+
+    def finish_part(part: Array, found: Found) -> Found:
+        """There is one part, unless the early steps left too many unfinished."""
+        chosen = jax.lax.dynamic_slice_in_dim(jnp.argsort(beams.done, axis=1), part * widths[0], widths[0], axis=1)
+        return _overwrite(found, finish(step, _take(beams, chosen, axes=1), widths[1:]), chosen)
+
+    found: Found = jax.lax.fori_loop(0, -(-_unfinished(beams) // widths[0]), finish_part, _best(beams))
     return found
+
+
+def search_trips(lengths: np.ndarray) -> list[int]:
+    """Returns the turns of each of the search's loops in order, given what it writes: [packs, items]."""
+    longest_first, widths = -np.sort(-lengths, axis=1), _widths(lengths.shape[1])
+    ends = [int(longest_first[:, width].max()) for width in [*widths, 0]]  # a loop ends when so few are unfinished
+    if not widths:
+        return ends
+    early = min(ends[0], EARLY_STEPS)
+    parts = -(-int((lengths > early).sum(axis=1).max()) // widths[0])
+    return [early, parts, *np.diff([early, *ends[1:]]).tolist()]
 
 
 def ancestors(lineage: Array, step: Array) -> Array:
@@ -108,6 +143,14 @@ def recurrent(advance: Callable[[Any, Array], tuple[Array, Any]]) -> StepFunctio
     return step_function
 
 
+def _widths(items: int) -> list[int]:
+    return [items // share for share in NARROWINGS if items >= MIN_ITEMS_TO_NARROW]
+
+
+def _unfinished(beams: _Beams) -> Array:
+    return (~beams.done).sum(axis=1).max()
+
+
 def _start(step_function: StepFunction, cache: Any, items: Items, strategy: Strategy) -> _Beams:
     packs, count = items.limits.shape
     shape, steps = (packs, count, strategy.beams), strategy.max_new_tokens
@@ -118,7 +161,6 @@ def _start(step_function: StepFunction, cache: Any, items: Items, strategy: Stra
     _, states, _ = jax.eval_shape(step_function, cache, last, tokens, jnp.int32(0))
     return _Beams(
         items=items,
-        origins=jnp.broadcast_to(jnp.arange(count), (packs, count)),
         cache=cache,
         states=jnp.zeros((packs, count, steps, *states.shape[2:]), states.dtype),
         last=last,
@@ -198,9 +240,9 @@ def _best(beams: _Beams) -> Found:
     return Found(beams.best_tokens, beams.best_lengths, states)
 
 
-def _overwrite(found: Found, narrowed: Found, origins: Array) -> Found:
+def _overwrite(found: Found, narrowed: Found, chosen: Array) -> Found:
     put = jax.vmap(lambda whole, part, places: whole.at[places].set(part))
-    return jax.tree.map(lambda whole, part: put(whole, part, origins), found, narrowed)
+    return jax.tree.map(lambda whole, part: put(whole, part, chosen), found, narrowed)
 
 
 def _take(tree: Any, indices: Array, axes: int) -> Any:

@@ -53,7 +53,7 @@ def _steps(program: Any, runs: int, trips: Iterator[int]) -> Iterator[tuple[Any,
         is_while = step.primitive.name == "while"
         turns = next(trips, 1) if is_while else step.params["length"] if step.primitive.name == "scan" else 1
         for inner in core.jaxprs_in_params(step.params):
-            yield from _steps(inner, runs * turns, iter(()) if is_while else trips)
+            yield from _steps(inner, runs * turns, trips)
 
 
 def _product_flop(step: Any) -> tuple[float, float]:

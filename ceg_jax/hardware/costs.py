@@ -135,7 +135,7 @@ class _DryRun(Devices):
         results = sharding.abstract(traced.out_info, self.mesh, sharding.BY_PACK)
         shapes = tuple(array.shape for array in jax.tree.leaves((packed, results)))
         limits = _find(search.Items, packed)[0].limits if _find(Written, results) else None
-        trips = [] if limits is None else search_trips(limits)
+        trips = [] if limits is None else search.search_trips(limits)
         self.calls.append(_Call((program, shapes), traced, trips, sum(map(np.prod, shapes))))
 
         def made_up(node: Any) -> Any:
@@ -145,15 +145,6 @@ class _DryRun(Devices):
             return dataclasses.replace(node, **written)
 
         return jax.tree.map(made_up, results, is_leaf=_is(Written))
-
-
-def search_trips(lengths: np.ndarray) -> list[int]:
-    """Returns the turns of each of the search's loops, given what it writes: [packs, items]."""
-    longest_first = -np.sort(-lengths, axis=1)
-    count = lengths.shape[1]
-    widths = [count // share for share in search.NARROWINGS if count >= search.MIN_ITEMS_TO_NARROW]
-    ends = [int(longest_first[:, width].max()) for width in [*widths, 0]]  # a loop ends when so few are unfinished
-    return np.diff([0, *ends]).tolist()
 
 
 def decoding_cost(

@@ -49,7 +49,7 @@ class Kernel:
 
 
 def kernels(text: str, trips: Sequence[int] = (), hosts: int = 1) -> list[Kernel]:
-    """`trips` are for the outer loops whose length the compiler does not know, in order. Others count once."""
+    """`trips` are for the loops whose length the compiler does not know, in order. Others count once."""
     module = Module.parse(text)
     devices = re.search(r"num_partitions=(\d+)", text)
 
@@ -57,7 +57,7 @@ def kernels(text: str, trips: Sequence[int] = (), hosts: int = 1) -> list[Kernel
         for operation in body.values():
             if operation.kind == "while":
                 known = operation.attribute(r'known_trip_count":\{"n":"(\d+)')
-                yield from walk(module.called(operation, "body"), runs * int(known or next(trips, 1)), iter(()))
+                yield from walk(module.called(operation, "body"), runs * int(known or next(trips, 1)), trips)
             elif operation.kind == "call":
                 yield from walk(module.called(operation, "to_apply"), runs, trips)
             elif operation.kind not in _FREE and not operation.kind.endswith("-done"):

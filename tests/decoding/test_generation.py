@@ -11,12 +11,15 @@ from ceg_jax.batching.ragged import Ragged
 from ceg_jax.ceg.batch import EventPacker, PackShape
 from ceg_jax.ceg.examples import Examples
 from ceg_jax.ceg.model import CEG
+from ceg_jax.decoding.search import EARLY_STEPS
 from ceg_jax.decoding.writer import Devices
 from ceg_jax.devices import sharding
+from ceg_jax.family.generation import dev_pass
+from ceg_jax.pipeline.config import load_settings
 from ceg_jax.settings import DecodeOptions
 from tests import tiny
 
-CAP = 12
+CAP = 18  # past the early steps, after which the cache grows
 UNSEEN = [Story(("Di found a window.", "It fell.")), Story(("Night burned.",)), *tiny.STORIES[:2]]
 
 
@@ -49,7 +52,7 @@ def test_decoding_with_the_cache_equals_decoding_without_it(memory):
     context, lengths = examples.contexts[1].tolist(), examples.prompt_lengths[6:9]
     prompts = [examples.events[number].tolist() for number in range(6, 9)]
     events = [greedy(p, lambda so_far: next_token(context, [so_far], np.array([2]), [2], 0)) for p in prompts]
-    assert inference.events[6:9] == events
+    assert inference.events[6:9] == events and max(map(len, events)) > EARLY_STEPS
     fed = [prompt + (event if memory == "text" else event[:-1]) for prompt, event in zip(prompts, events, strict=True)]
     assert endings[1] == [greedy([2, 0], lambda so_far: next_token(context, fed, lengths, so_far, 1))]
 
@@ -76,6 +79,12 @@ def test_samples_depend_on_the_seed_and_not_on_the_neighbours(model):
     assert written(sample(tiny.STORIES, seed=1)) != written(first)
     assert all(len(found.samples) == 4 and found.ending in found.samples for found in first)
     assert any(len(set(found.samples)) > 1 for found in first)
+
+
+def test_a_dev_pass_that_keeps_its_packed_stories_scores_new_weights_as_a_fresh_one(model):
+    settings = load_settings("joint", {"decode.batch_size": 2, "decode.max_new_tokens": CAP})
+    used, fresh = (dev_pass(model._spec, settings, tiny.STORIES).evaluate for _ in range(2))
+    assert used(tiny.params(model._spec.config)) != fresh(model.params) == used(model.params)
 
 
 def test_an_event_stops_at_the_end_of_the_position_table():

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ceg_jax.decoding import rules
@@ -46,6 +46,9 @@ def random_chain(seed):
     return np.random.default_rng(seed).dirichlet(np.ones(6), size=6)
 
 
+LOOPING = next(seed for seed in itertools.count() if END not in random_chain(seed).argmax(axis=1))
+
+
 def test_beam_search_finds_the_best_path_where_greedy_does_not():
     trap = chain(start={A: 0.6, B: 0.4}, a={END: 0.4, B: 0.3, C: 0.3}, b={END: 0.9, C: 0.1}, c={END: 1})
     assert paths(trap, Strategy(4, length_penalty=0)) == [[A, END]]  # 0.24
@@ -61,7 +64,8 @@ def test_enough_beams_find_the_best_of_all_paths(seed):
     assert paths(transitions, Strategy(3, beams=32, length_penalty=0)) == [list(best)]
 
 
-@given(st.integers(0, 10_000), st.lists(st.tuples(st.integers(0, 5), st.integers(0, 8)), min_size=36, max_size=36))
+@given(st.integers(0, 10_000), st.lists(st.tuples(st.integers(0, 5), st.integers(0, 24)), min_size=38, max_size=38))
+@example(LOOPING, [(n % 6, 24 - n % 7) for n in range(38)])  # all outlast the early steps, so there are four parts
 def test_each_item_follows_its_own_path_to_its_own_limit_while_the_batch_narrows(seed, items):
     transitions = random_chain(seed)
 
@@ -71,7 +75,7 @@ def test_each_item_follows_its_own_path_to_its_own_limit_while_the_batch_narrows
             path.append(token := int(transitions[token].argmax()))
         return path
 
-    assert paths(transitions, Strategy(8), *zip(*items, strict=True)) == [walk(*item) for item in items]
+    assert paths(transitions, Strategy(24), *zip(*items, strict=True)) == [walk(*item) for item in items]
 
 
 def test_a_banned_token_is_never_chosen_and_the_end_waits_for_the_fewest_tokens():

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from ceg_jax.decoding import search
-from ceg_jax.hardware.costs import search_trips
 from ceg_jax.hardware.roofline import LAUNCH_SECONDS, Rates, kernels, least_seconds
 
 PROGRAM = """HloModule jit_step, is_scheduled=true, num_partitions=8
@@ -74,9 +73,9 @@ def test_a_kernel_takes_the_time_of_its_slowest_part_and_at_least_a_launch():
     assert seconds == pytest.approx(products + collectives + 20 * LAUNCH_SECONDS)
 
 
-@pytest.mark.parametrize("items", [4, 48])
-def test_the_estimated_trips_are_those_that_the_search_makes(items):
-    limits, widths = np.random.default_rng(0).integers(1, 30, (2, items), np.int32), []
+@pytest.mark.parametrize(("items", "longest"), [(4, 30), (48, 20)])
+def test_the_estimated_trips_are_those_that_the_search_makes(items, longest):
+    limits, widths = np.random.default_rng(0).integers(1, longest, (2, items), np.int32), []
 
     def never_ending(cache, tokens, *_):
         jax.debug.callback(lambda: widths.append(tokens.shape[1]), ordered=True)
@@ -87,7 +86,8 @@ def test_the_estimated_trips_are_those_that_the_search_makes(items):
     run = jax.jit(lambda prompts: search.search(never_ending, (), prompts, search.Strategy(30, end=2)))
     np.testing.assert_array_equal(run(prompts).lengths, limits)
     jax.effects_barrier()
-    assert search_trips(limits) == [widths.count(width) for width in dict.fromkeys(widths)]
+    turns = [widths.count(width) for width in dict.fromkeys(widths)]
+    assert search.search_trips(limits) == ([turns[0], 1, *turns[1:]] if turns[1:] else turns)
 
 
 def program(*lines, devices=1):

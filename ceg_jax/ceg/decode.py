@@ -15,12 +15,13 @@ from ceg_jax.ceg.model import CEG, embed
 from ceg_jax.decoding.search import Found, Items, Strategy, ancestors, search
 from ceg_jax.decoding.writer import Written
 from ceg_jax.nn.bart import Decoder, Encoder, States, same_story
-from ceg_jax.nn.layers import KeyValues
+from ceg_jax.nn.layers import KeyValues, Memory
 from ceg_jax.nn.loss import logits_of, token_nats
 from ceg_jax.nn.ops import take_each
 from ceg_jax.storage.tensors import Params
 
 OUTPUT_MATRIX = {"inference_decoder": "embedding", "generation_decoder": "generation_output"}
+MOST_UNPROJECTED = 4  # a story's beams or samples; more of them repay the projection of its memory within 16 steps
 
 
 @struct.dataclass
@@ -37,7 +38,7 @@ class Prompts:
 class Primed:
     """A decoder that has read its memory and the stems. No shape here depends on how the stems were packed."""
 
-    memory: list[KeyValues]
+    memory: list[Memory]
     memory_layout: Layout
     stems: list[KeyValues]  # [packs, items, heads, the longest stem, head width]
     stories: Array
@@ -53,10 +54,12 @@ class _Cache(struct.PyTreeNode):
         return self.layers[0].keys.shape[3]
 
 
-def prime(params: Params, config: ModelConfig, decoder: str, memory: States, prompts: Prompts) -> tuple[Primed, Array]:
+def prime(
+    params: Params, config: ModelConfig, decoder: str, memory: States, prompts: Prompts, projected: bool = True
+) -> tuple[Primed, Array]:
     """Runs the named decoder once over the stems. Also returns its states over the packed stems."""
     apply: Any = functools.partial(Decoder(config).apply, {"params": params[decoder]})
-    read, stems = apply(memory, method=Decoder.read), prompts.stems
+    read, stems = apply(memory, method=Decoder.read if projected else Decoder.hold), prompts.stems
     vectors, columns = embed(params["embedding"], stems.ids, config), jnp.arange(stems.ids.shape[-1])
     is_prefix = (columns <= columns[:, None]) & (columns[:, None] <= stems.last_reader[..., None, :])
     states, written = apply(
@@ -160,10 +163,17 @@ def remember(params: Params, context: States, events: States | Tokens, *, config
     return cast(States, CEG(config).apply({"params": params}, context, events, method=CEG.memory))
 
 
+def by_story(_: Params, memory: States, *, stories: int, slots: int) -> States:
+    """Makes a pack of each story, so that its ending reads no other story's slots but as padding."""
+    order = jnp.argsort(memory.layout.stories != jnp.arange(stories)[:, None])[..., :slots]
+    return jax.tree.map(lambda array: jax.lax.collapse(take_each(array[:, 0], order), 0, 2)[:, None], memory)
+
+
 def write_endings(
     params: Params, memory: States, prompts: Prompts, *, config: ModelConfig, strategy: Strategy
 ) -> Written:
-    primed, _ = prime(params, config.with_fused(False), "generation_decoder", memory, prompts)
+    projected = prompts.stories.shape[1] * strategy.beams > MOST_UNPROJECTED
+    primed, _ = prime(params, config.with_fused(False), "generation_decoder", memory, prompts, projected)
     found = continue_prompts(params, config, "generation_decoder", primed, prompts.items, strategy)
     return Written(found.tokens, found.lengths)
 

@@ -65,6 +65,7 @@ class Inference:
     asked: Asked
     events: TokenLists  # of all the stories, in order
     memory: Callable[[], States]  # computed on first use, since labelling needs none
+    event_slots: np.ndarray  # how many of the memory's each event has
 
 
 class CegWriter:
@@ -186,7 +187,7 @@ class CegWriter:
         examples, segments, prompts = asked.examples, asked.event_segments, asked.prompts
         context = self._call(decode.encode_context, asked.contexts, config=config)
         if prompts is None:
-            return Inference(asked, [], lambda: context)
+            return Inference(asked, [], lambda: context, np.zeros(0, int))
 
         strategy = Strategy(self._steps, self._options.event_beams, end=EOS)
         primed, stem_states = self._call(decode.read_prompts, context, prompts, config=config)
@@ -195,35 +196,41 @@ class CegWriter:
         )
         new = written.lists((segments.packs, segments.numbers))
         events = [own or examples.events[n][examples.prompt_lengths[n] :].tolist() for n, own in enumerate(new)]
+        counts = np.stack([examples.events.lengths() - 1, list(map(len, new))], axis=1)
 
         def memory() -> States:
             if config.reads_text:
                 return self._call(
                     decode.remember, context, pack_rows(segments, Ragged.of(events), packs), config=config
                 )
-            counts = np.stack([examples.events.lengths() - 1, list(map(len, new))], axis=1)
             slots = pack_rows(segments, state_slots(segments, prompts, counts, self._steps), packs)
             states = self._call(decode.repack_states, (stem_states, step_states), slots)
             return self._call(decode.remember, context, states, config=config)
 
-        return Inference(asked, events, functools.cache(memory))
+        event_slots = np.array(list(map(len, events))) if config.reads_text else counts.sum(axis=1)
+        return Inference(asked, events, functools.cache(memory), event_slots)
 
     def write_endings(
         self, inference: Inference, options: DecodeOptions, lengths: np.ndarray | None = None
     ) -> list[TokenLists]:
         """Returns each story's ending, or its samples. `lengths` caps each story's."""
-        count, copies = len(inference.asked.examples), max(options.samples, 1)
-        segments = inference.asked.stories.expand(np.arange(count) * copies, np.full(count, copies))
+        examples, per_pack = inference.asked.examples, self._division.stories_per_pack
+        count, copies = len(examples), max(options.samples, 1)
+        owners = np.arange(count).repeat(copies)
+        segments = Segments(np.arange(len(owners)), owners, owners % per_pack)
         limits = np.minimum(np.full(count, self._steps) if lengths is None else lengths, self._steps)
         prompts = pack_prompts(
             segments,
             Ragged.of([[EOS, BOS]] * (count * copies)),
             limits.repeat(copies),
-            sampling_seeds(inference.asked.examples.contexts, options),
-            (self._division.packs, self._division.stories_per_pack * copies),
+            sampling_seeds(examples.contexts, options),
+            (self._division.packs * per_pack, copies),
         )
+        of_events = np.bincount(np.arange(count).repeat(examples.event_counts), inference.event_slots, count)
+        slots = round_up(int((examples.contexts.lengths() + of_events).max()), ROW_LENGTH)
+        memory = self._call(decode.by_story, inference.memory(), stories=per_pack, slots=slots)
         strategy = ending_strategy(options, self._steps, EOS)
-        written = self._call(decode.write_endings, inference.memory(), prompts, config=self._config, strategy=strategy)
+        written = self._call(decode.write_endings, memory, prompts, config=self._config, strategy=strategy)
         return in_groups(written.lists((segments.packs, segments.numbers)), [copies] * count)
 
     def _log_probs(

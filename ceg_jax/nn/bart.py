@@ -12,7 +12,7 @@ from jax import Array
 
 from ceg_jax.batching.packing import Layout
 from ceg_jax.nn.dropout import Seed, draw_seeds, dropout_of
-from ceg_jax.nn.layers import INITIAL_WEIGHTS, Attention, FeedForward, KeyValues, LayerNorm
+from ceg_jax.nn.layers import INITIAL_WEIGHTS, Attention, FeedForward, KeyValues, LayerNorm, Memory, Unprojected
 from ceg_jax.nn.ops import MASKED
 from ceg_jax.nn.stack import apply_layer, apply_layers
 from ceg_jax.settings import Compute
@@ -95,11 +95,14 @@ class DecoderLayer(_Layer):
     def read(self, memory: Array) -> KeyValues:
         return self.cross_attention.project(memory)
 
+    def hold(self, memory: Array) -> Unprojected:
+        return self.cross_attention.unprojected(memory)
+
     def __call__(
         self,
         x: Array,
         mask: Array,
-        memory: KeyValues,
+        memory: Memory,
         memory_mask: Array,
         cache: KeyValues | None,
         slot: Array | None,
@@ -193,12 +196,16 @@ class Decoder(nn.Module):
         vectors = concatenate(memory).vectors
         return [apply_layer(layer, "read", vectors) for layer in self.layers]
 
+    def hold(self, memory: States) -> list[Unprojected]:
+        """Stands in for `read` where the queries are few and there is no dropout."""
+        return [layer.hold(concatenate(memory).vectors) for layer in self.layers]
+
     def run(
         self,
         vectors: Array,
         positions: Array,
         mask: Array,
-        memory: list[KeyValues],
+        memory: Sequence[Memory],
         memory_mask: Array,
         cache: list[KeyValues] | None = None,
         slot: Array | None = None,

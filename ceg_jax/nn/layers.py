@@ -159,6 +159,26 @@ class KeyValues:
         return jax.tree.map(computed_once, written)  # a second write, for a second reader, would copy the cache
 
 
+@struct.dataclass
+class Unprojected:
+    """A memory for few queries, which go through the keys' and values' matrices so that its many slots need not."""
+
+    slots: KeyValues  # one head as wide as the model, which all the heads read
+    key_kernel: Array  # [heads, head width, width]
+    value_kernel: Array  # [heads, width, head width]
+    value_bias: Array  # [heads, 1, head width]
+
+    def attend(self, queries: Array, mask: Array, compute: Compute) -> Array:
+        packs, rows, heads, count, _ = queries.shape
+        wide = einsum("prhqd,hdw->prhqw", queries * math.sqrt(heads), self.key_kernel, compute)
+        wide, mask = wide.reshape(packs, rows, 1, heads * count, -1), jnp.tile(mask, (heads, 1))
+        mixed = attend(wide, self.slots, mask, Dropout(), compute).reshape(packs, rows, heads, count, -1)
+        return _add_bias(einsum("prhqw,hwd->prhqd", mixed, self.value_kernel, compute), self.value_bias)
+
+
+Memory = KeyValues | Unprojected
+
+
 class Attention(nn.Module):
     width: int
     heads: int
@@ -172,6 +192,13 @@ class Attention(nn.Module):
         # The keys' bias moves all of a query's scores alike, so the softmax never sees it.
         return KeyValues(self._by_head(self.key(x).product, x), self._by_head(self.value(x).summed(), x))
 
+    def unprojected(self, x: Array) -> Unprojected:
+        key, value = (nn.meta.unbox(self.variables["params"][name]) for name in ("key", "value"))
+        keys, values = (layer["kernel"].reshape(self.width, self.heads, -1) for layer in (key, value))
+        slots = x[:, :, None].astype(self.compute.dtype)
+        bias = value["bias"].reshape(self.heads, 1, -1)
+        return Unprojected(KeyValues(slots, slots), keys.transpose(1, 2, 0), values.swapaxes(0, 1), bias)
+
     def project_own(self, x: Array) -> tuple[Array, KeyValues]:
         """Also hands x on. Behind the barriers, cuBLAS adds each projection's gradient to x's within its product."""
         in_turn = jax.lax.optimization_barrier if self.compute.fused else lambda x: x
@@ -179,11 +206,13 @@ class Attention(nn.Module):
         values = self._by_head(self.value(x := in_turn(x)).summed(), x)
         return in_turn(x), KeyValues(keys, values)
 
-    def __call__(self, x: Array, attended: KeyValues, mask: Array, seed: Seed) -> Affine:
+    def __call__(self, x: Array, attended: Memory, mask: Array, seed: Seed) -> Affine:
         """`mask` is [packs, rows, queries, keys]. Where it has one row, all the pack's rows share their keys."""
         queries = self._by_head(self.query(x).summed(), mask)
-        dropout = dropout_of(self, seed, self.dropout)
-        mixed = attend(queries, attended, mask, dropout, self.compute)
+        if isinstance(attended, Unprojected):
+            mixed = attended.attend(queries, mask, self.compute)
+        else:
+            mixed = attend(queries, attended, mask, dropout_of(self, seed, self.dropout), self.compute)
         return self.output(mixed.swapaxes(2, 3).reshape(x.shape))
 
     def _by_head(self, vectors: Array, like: Array) -> Array:

@@ -8,6 +8,7 @@ import pytest
 from ceg_jax import Story, load_model
 from ceg_jax.batching.batches import Division
 from ceg_jax.batching.ragged import Ragged
+from ceg_jax.ceg import decode
 from ceg_jax.ceg.batch import EventPacker, PackShape
 from ceg_jax.ceg.examples import Examples
 from ceg_jax.ceg.model import CEG
@@ -55,6 +56,29 @@ def test_decoding_with_the_cache_equals_decoding_without_it(memory):
     assert inference.events[6:9] == events and max(map(len, events)) > EARLY_STEPS
     fed = [prompt + (event if memory == "text" else event[:-1]) for prompt, event in zip(prompts, events, strict=True)]
     assert endings[1] == [greedy([2, 0], lambda so_far: next_token(context, fed, lengths, so_far, 1))]
+
+
+@pytest.mark.parametrize("memory", ["states", "text", "none"])
+def test_each_story_gets_all_of_its_memory_and_reads_it_alike_projected_or_not(memory, monkeypatch):
+    monkeypatch.setattr("ceg_jax.ceg.writer.ROW_LENGTH", 1)  # so that no rounding hides a slot left out
+    spec, options, given = tiny.spec(memory), DecodeOptions(max_new_tokens=4), []
+    params = tiny.params(spec.config)
+
+    class Watched(Devices):
+        def call(self, program, *packed, **static):
+            given[:] = packed
+            return super().call(program, *packed, **static)
+
+    writer = spec.writer(Watched(params, sharding.local_mesh()), options, 4)
+    inference = writer.write_events(spec.preprocessor.tokenise(map(spec.preprocessor.for_generation, UNSEEN)))
+    writer.write_endings(inference, options)
+    (own, prompts), stories = given, np.asarray(inference.memory().layout.stories).ravel()
+    kept = np.asarray(own.layout.stories)[:, 0] == prompts.stories
+    assert kept.sum() == (stories >= 0).sum() and kept.all(axis=1).any()
+
+    prime = jax.jit(decode.prime, static_argnums=(1, 2, 5))
+    states = [prime(params, spec.config, "generation_decoder", own, prompts, way)[1] for way in (True, False)]
+    np.testing.assert_allclose(*(np.asarray(each)[:4] for each in states), atol=1e-5)
 
 
 @pytest.fixture(scope="module")

@@ -44,13 +44,14 @@ CONTEXT_TOKENS_PER_STORY = 64
 
 @dataclass(frozen=True)
 class Asked:
-    """A batch of stories, packed for writing their events. Nothing here depends on the weights."""
+    """A batch of stories, packed for writing their events."""
 
     examples: Examples
     stories: Segments
     event_segments: Segments
     contexts: Tokens
     prompts: Prompts | None  # unless the model writes no events
+    given: Sequence[str | None] = ()  # each event's text, or None where the model writes it
 
     @property
     def context_slots(self) -> int:
@@ -87,7 +88,7 @@ class CegWriter:
         kept = {} if kept is None else kept
         asked = kept["asked"] = kept.get("asked") or self._ask(self._texts(stories))
         inference = self._write_events(asked)
-        events = self._as_text(self._texts(stories), inference) if with_events else [[] for _ in stories]
+        events = self._as_text(inference) if with_events else [[] for _ in stories]
         predictions = zip(*(self._predict(stories, inference, events, options) for options in decodings), strict=True)
         gold = self._score(inference, [(story, [story.ending or ""]) for story in stories]) if with_targets else None
         return [(list(own), gold[number][0] if gold else None) for number, own in enumerate(predictions)]
@@ -123,7 +124,7 @@ class CegWriter:
 
     def _infer(self, texts: Sequence[Text]) -> tuple[Inference, list[list[str]]]:
         inference = self._write_events(self._ask(texts))
-        return inference, self._as_text(texts, inference)
+        return inference, self._as_text(inference)
 
     def _ask(self, texts: Sequence[Text]) -> Asked:
         examples = self._preprocessor.tokenise(texts)
@@ -132,11 +133,10 @@ class CegWriter:
         if is_cut.any():
             sequences = [examples.events[n][: -1 if cut else None].tolist() for n, cut in enumerate(is_cut)]
             examples = replace(examples, events=Ragged.of(sequences))
-        return self._pack(examples)
+        return replace(self._pack(examples), given=[question.event for text in texts for question in text.questions])
 
-    def _as_text(self, texts: Sequence[Text], inference: Inference) -> list[list[str]]:
-        given = (question.event for text in texts for question in text.questions)
-        pairs = zip(self._preprocessor.tokenizer.decode(inference.events), given, strict=True)
+    def _as_text(self, inference: Inference) -> list[list[str]]:
+        pairs = zip(self._preprocessor.tokenizer.decode(inference.events), inference.asked.given, strict=True)
         events = (own if event is None else event for own, event in pairs)
         return in_groups(events, inference.asked.examples.event_counts.tolist())
 

@@ -21,7 +21,7 @@ from ceg_jax.decoding import rules
 # Most events end early and a few run long. So the search goes on with only this share of the items, the unfinished.
 NARROWINGS = (3, 12)
 MIN_ITEMS_TO_NARROW = 24
-EARLY_STEPS = 16  # the most that it takes with all the items, whose cache is the largest array that a step reads
+EARLY_STEPS = 16  # it narrows by then at the latest, so that the cache of all the items can be short
 
 # (cache, tokens [P, N, K], lineage [P, N, K, T], step) -> (logits [P, N, K, vocabulary], states [P, N, K, ...], cache)
 # Every array of the cache starts with [P, N].
@@ -113,7 +113,10 @@ def search(
 
 
 def search_trips(lengths: np.ndarray) -> list[int]:
-    """Returns the turns of each of the search's loops in order, given what it writes: [packs, items]."""
+    """Returns the turns of each of the search's loops in order, given what it writes: [packs, items].
+
+    They are exact unless the early steps leave several parts, for which they are a rough guess.
+    """
     longest_first, widths = -np.sort(-lengths, axis=1), _widths(lengths.shape[1])
     ends = [int(longest_first[:, width].max()) for width in [*widths, 0]]  # a loop ends when so few are unfinished
     if not widths:

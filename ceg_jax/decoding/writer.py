@@ -44,6 +44,7 @@ class Writer(Protocol):
         """Writes each story's ending once for each of `decodings`. The events' text is left out if it is not wanted.
 
         A caller that writes these stories again, with other weights, may pass the same `kept` to spare their packing.
+        That does not hold for stories with shuffled events, which the weights wrote.
         """
 
     def likelihoods(self, items: Sequence[tuple[Story, Sequence[str]]]) -> list[list[Likelihood]]:

@@ -170,6 +170,7 @@ class Unprojected:
 
     def attend(self, queries: Array, mask: Array, compute: Compute) -> Array:
         packs, rows, heads, count, _ = queries.shape
+        # `attend` divides by the root of the width, which is now `heads` times as large.
         wide = einsum("prhqd,hdw->prhqw", queries * math.sqrt(heads), self.key_kernel, compute)
         wide, mask = wide.reshape(packs, rows, 1, heads * count, -1), jnp.tile(mask, (heads, 1))
         mixed = attend(wide, self.slots, mask, Dropout(), compute).reshape(packs, rows, heads, count, -1)

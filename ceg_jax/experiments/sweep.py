@@ -68,8 +68,9 @@ class Launch:
 
 def default_variants(config: str) -> list[str]:
     """A machine's config also offers other shipped recipes as variants. They are no ablations, so are left out."""
-    is_shipped = split_name(config)[0].resolve().parent == SHIPPED.resolve()
-    return [name for name in variants_of(config) if not (is_shipped and (SHIPPED / f"{name}.py").is_file())]
+    file = split_name(config)[0].resolve()
+    recipes = {other.stem for other in file.parent.glob("*.py")} if file.parent == SHIPPED.resolve() else set()
+    return [name for name in variants_of(config) if name not in recipes - {file.stem}]
 
 
 def plan_sweep(

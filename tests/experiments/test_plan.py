@@ -56,9 +56,9 @@ def test_unlabelled_stories_are_planned_through_every_stage(ceg, plan, world, tm
     short |= {"decode.batch_size": 3}
     stages, _ = plan("teacher,labelling,joint,decoding", short)
 
-    write_events, batches = CegWriter.write_events, []
+    write_events, batches = CegWriter._write_events, []
     monkeypatch.setattr(
-        CegWriter, "write_events", lambda w, *a: batches.append(w._config.teacher) or write_events(w, *a)
+        CegWriter, "_write_events", lambda w, *a: batches.append(w._config.teacher) or write_events(w, *a)
     )
     assert ceg(*world.train(tmp_path / "run", short))[0] == 0
     steps = {

@@ -73,6 +73,11 @@ def test_a_machines_config_sweeps_the_fast_recipe_only_if_it_is_named(ceg):
     assert "gpu_80gb:fast" in ceg("sweep", "--config=gpu_80gb", "--variants=fast", "--dry_run")[1]
 
 
+@pytest.mark.parametrize("config", ["gpt2", "grf", "iega", "seq2seq", "tcvae"])
+def test_a_baseline_sweeps_the_variant_of_its_own_name(config):
+    assert config in default_variants(config)
+
+
 def test_a_labels_folder_keeps_the_name_that_version_1_gave_it(tmp_path):
     own = {"model.pretrained": "other", "model.dtype": "bfloat16"}
     labels = SharedLabels(functools.partial(load_settings, "joint"), {}, implied_settings("ceg"), tmp_path)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 T = TypeVar("T")
+FEW_ROWS = 16
 
 
 def computed_once(x: T) -> T:
@@ -27,9 +28,13 @@ def on_cpu() -> bool:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def float32_product(spec: str, left: Array, right: Array) -> Array:
     """XLA's fast kernels for the CPU take no sum over both factors' rows, which a weight's gradient is."""
-    left_axes, right_axes, _ = axes_of(spec)
+    left_axes, right_axes, result_axes = axes_of(spec)
     if left_axes[0] == right_axes[0]:
         return jnp.einsum(left_axes[::-1] + spec[2:], computed_once(left.T), right)
+    if left_axes[1] == right_axes[1] and len(left) <= FEW_ROWS:
+        # The kernels first copy their right factor, so for a few tokens' logits the vocabulary goes on the left.
+        swapped = f"{right_axes},{left_axes[::-1]}->{result_axes[::-1]}"
+        return computed_once(jnp.einsum(swapped, right, computed_once(left.T))).T
     return jnp.einsum(spec, left, right)
 
 

@@ -1,6 +1,6 @@
 """How long the devices wait for the host in a stage, with a warm compile cache.
 
-These are estimates. The rates are seconds that `benchmarks.waiting` measured for CEG on BART-base and two Zen 5 cores.
+These are estimates. The rates, in seconds, are fitted to `benchmarks.waiting`: CEG on BART-base and two Zen 3 cores.
 """
 
 from collections.abc import Sequence

@@ -217,7 +217,7 @@ class CegWriter:
         examples, per_pack = inference.asked.examples, self._division.stories_per_pack
         count, copies = len(examples), max(options.samples, 1)
         owners = np.arange(count).repeat(copies)
-        segments = Segments(np.arange(len(owners)), owners, owners % per_pack)
+        segments = Segments(np.arange(len(owners)), owners, inference.asked.stories.stories[owners])
         limits = np.minimum(np.full(count, self._steps) if lengths is None else lengths, self._steps)
         prompts = pack_prompts(
             segments,

@@ -98,10 +98,11 @@ def search(
         chosen = jnp.argsort(beams.done, axis=1)[:, : widths[0]]
         return _overwrite(_best(beams), finish(step, _take(beams, chosen, axes=1), widths[1:]), chosen)
 
-    beams = _start(step_function, with_room(cache, min(EARLY_STEPS, steps)), items, strategy)
+    early = min(EARLY_STEPS, steps)
+    beams = _start(step_function, with_room(cache, early), items, strategy)
     if not widths:
         return finish(jnp.int32(0), beams, widths)
-    step, beams = run(jnp.int32(0), beams, widths[0], min(EARLY_STEPS, steps))
+    step, beams = run(jnp.int32(0), beams, widths[0], early)
 
     def finish_part(part: Array, found: Found) -> Found:
         """There is one part, unless the early steps left too many unfinished."""

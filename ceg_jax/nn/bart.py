@@ -198,7 +198,8 @@ class Decoder(nn.Module):
 
     def hold(self, memory: States) -> list[Unprojected]:
         """Stands in for `read` where the queries are few and there is no dropout."""
-        return [layer.hold(concatenate(memory).vectors) for layer in self.layers]
+        vectors = concatenate(memory).vectors
+        return [layer.hold(vectors) for layer in self.layers]
 
     def run(
         self,

@@ -194,7 +194,7 @@ class Attention(nn.Module):
         return KeyValues(self._by_head(self.key(x).product, x), self._by_head(self.value(x).summed(), x))
 
     def unprojected(self, x: Array) -> Unprojected:
-        key, value = (nn.meta.unbox(self.variables["params"][name]) for name in ("key", "value"))
+        key, value = (self.variables["params"][name] for name in ("key", "value"))
         keys, values = (layer["kernel"].reshape(self.width, self.heads, -1) for layer in (key, value))
         slots = x[:, :, None].astype(self.compute.dtype)
         bias = value["bias"].reshape(self.heads, 1, -1)
